@@ -1,0 +1,1 @@
+//! The built-in calibration and evaluation text of latentq.

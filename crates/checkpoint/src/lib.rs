@@ -1,0 +1,1 @@
+//! Maps, decodes and writes safetensors checkpoints.

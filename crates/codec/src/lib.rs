@@ -1,0 +1,1 @@
+//! Block-scaled number formats: rounding, packing and decoding.

@@ -1,0 +1,1 @@
+//! What serving engines need from a checkpoint.

@@ -1,0 +1,1 @@
+//! Quantization and checkpoint conversion for hybrid language models.

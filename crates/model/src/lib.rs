@@ -1,0 +1,1 @@
+//! Model families and their one forward pass.

@@ -1,0 +1,1 @@
+//! Calibrates, plans, solves, writes and evaluates.

@@ -1,0 +1,1 @@
+//! Tokenizers, chat templates and the windows that a model is run on.
