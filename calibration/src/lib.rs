@@ -1,1 +1,65 @@
 //! The built-in calibration and evaluation text of latentq.
+//!
+//! [`CORPUS`] is what a model reads while it is being quantized, and [`EVALUATION`] is held-out text for measuring
+//! the result. Both are compiled into the library, so neither needs a download.
+//!
+//! ```
+//! use latentq_calibration::CORPUS;
+//!
+//! let prose: Vec<&str> = CORPUS.iter().filter(|doc| doc.domain == "prose").map(|doc| doc.text).collect();
+//! assert!(!prose.is_empty());
+//! ```
+
+/// How the text of a [`Document`] is laid out.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    /// Running text, to be tokenized as it is.
+    Plain,
+    /// JSON Lines, to be rendered with the model's chat template.
+    ///
+    /// Each line is one conversation, `{"messages": [...], "tools": [...]}`, where `tools` is optional. A message has
+    /// a `role` (`system`, `user`, `assistant` or `tool`) and a string `content`. An assistant message may also have
+    /// `"tool_calls": [{"type": "function", "function": {"name": "...", "arguments": {...}}}]`.
+    Chat,
+}
+
+/// One built-in file of text.
+#[derive(Clone, Copy, Debug)]
+pub struct Document {
+    /// The file name without its extension, unique across [`CORPUS`] and [`EVALUATION`].
+    pub name: &'static str,
+    /// One of `"prose"`, `"code"`, `"maths"`, `"chat"` and `"multilingual"`.
+    pub domain: &'static str,
+    /// How [`text`](Self::text) is laid out.
+    pub form: Form,
+    /// The contents of the file.
+    pub text: &'static str,
+}
+
+/// Embeds `<set>/<domain>/<name>.txt`, or `<set>/chat/<name>.jsonl`.
+macro_rules! document {
+    ($set:literal, "chat", $name:literal) => {
+        document!($set, "chat", $name, Form::Chat, "jsonl")
+    };
+    ($set:literal, $domain:literal, $name:literal) => {
+        document!($set, $domain, $name, Form::Plain, "txt")
+    };
+    ($set:literal, $domain:literal, $name:literal, $form:expr, $extension:literal) => {
+        Document {
+            name: $name,
+            domain: $domain,
+            form: $form,
+            text: include_str!(concat!("../", $set, "/", $domain, "/", $name, ".", $extension)),
+        }
+    };
+}
+
+/// The calibration text. Documents are grouped by domain, so a prefix of the list is not a fair sample.
+pub const CORPUS: &[Document] = &[
+    document!("corpus", "prose", "history-of-canals"),
+];
+
+/// Held-out text in the same five domains, on other topics than [`CORPUS`].
+pub const EVALUATION: &[Document] = &[
+    document!("evaluation", "prose", "glass-and-the-night-baker"),
+];
