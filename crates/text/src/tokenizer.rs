@@ -1,0 +1,93 @@
+//! A model's tokenizer, whichever file its vocabulary comes in.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+use tokenizers::{DecodeOptions, EncodeOptions};
+
+use crate::chat_template::{ChatTemplate, render_without_template};
+use crate::text_blocks::without_bom;
+use crate::tiktoken;
+use crate::tokenizer_config::TokenizerConfig;
+
+/// Turns text into a model's token ids and back, and lays conversations out as the model expects them.
+pub struct Tokenizer {
+    engine: tokenizers::Tokenizer,
+    fingerprint: String,
+    chat_template: Option<ChatTemplate>,
+}
+
+impl Tokenizer {
+    /// Reads `tokenizer.json`, or else Kimi's `tiktoken.model`, and the chat template from a model's folder.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let (json, ranks) = (folder.join("tokenizer.json"), folder.join("tiktoken.model"));
+        let Some(path) = [&json, &ranks].into_iter().find(|path| path.is_file()) else {
+            bail!(
+                "{} has neither tokenizer.json nor tiktoken.model; copy the tokenizer files from the original model",
+                folder.display()
+            );
+        };
+        let config = TokenizerConfig::read(folder)?;
+        let contents = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let vocabulary = without_bom(&contents);
+        let engine = if *path == json {
+            tokenizers::from_str(vocabulary).map_err(|error| anyhow!(error))
+        } else {
+            tiktoken::load(vocabulary, &config.added_tokens()?)
+        };
+        Ok(Self {
+            engine: engine.with_context(|| {
+                format!("cannot load {}; if it is damaged, copy it again from the original model", path.display())
+            })?,
+            fingerprint: blake3::hash(contents.as_bytes()).to_hex().to_string(),
+            chat_template: ChatTemplate::find(folder, &config)?,
+        })
+    }
+
+    /// The ids of `text`, never truncated or padded. Special tokens that it spells out are kept, and none is added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let options = EncodeOptions::no_specials().without_truncation().without_padding();
+        let encodings =
+            self.engine.encode(text, &options).wait().map_err(|error| anyhow!("cannot tokenize: {error}"))?;
+        Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
+    }
+
+    /// The text of `ids`, special tokens included. Unknown ids are skipped, and a partial character becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.engine.decode(ids, &DecodeOptions::keep_specials()).map_err(|error| anyhow!("cannot decode: {error}"))
+    }
+
+    /// The BLAKE3 hash of the vocabulary file, in hexadecimal.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    /// Whether the model came with a chat template.
+    pub fn has_chat_template(&self) -> bool {
+        self.chat_template.is_some()
+    }
+
+    /// Lays out a conversation as `apply_chat_template` of transformers does.
+    ///
+    /// A model without a template gets one `role: content` line for each message, after a `tools: JSON` line if there
+    /// are tools. Tool calls follow their message's content as JSON, and the generation prompt is `assistant:`.
+    pub fn render_chat(
+        &self,
+        messages: &[Value],
+        tools: Option<&Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let tools = tools.filter(|tools| !tools.is_null());
+        match &self.chat_template {
+            Some(template) => template.render(messages, tools, add_generation_prompt),
+            None => render_without_template(messages, tools, add_generation_prompt),
+        }
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("Tokenizer").field("fingerprint", &self.fingerprint).finish_non_exhaustive()
+    }
+}
