@@ -56,7 +56,32 @@ macro_rules! document {
 
 /// The calibration text. Documents are grouped by domain, so a prefix of the list is not a fair sample.
 pub const CORPUS: &[Document] = &[
+    document!("corpus", "prose", "andes-geography"),
+    document!("corpus", "prose", "essay-on-testimony"),
+    document!("corpus", "prose", "forum-threads"),
+    document!("corpus", "prose", "heat-pump-manual"),
     document!("corpus", "prose", "history-of-canals"),
+    document!("corpus", "prose", "history-of-writing-and-print"),
+    document!("corpus", "prose", "how-networks-deliver-data"),
+    document!("corpus", "prose", "immune-system"),
+    document!("corpus", "prose", "lives-of-stars"),
+    document!("corpus", "prose", "money-and-banking"),
+    document!("corpus", "prose", "music-and-painting-reviews"),
+    document!("corpus", "prose", "regional-news"),
+    document!("corpus", "prose", "services-agreement"),
+    document!("corpus", "prose", "story-relay-station"),
+    document!("corpus", "prose", "story-the-piano-tuner"),
+    document!("corpus", "code", "c-serial-frames"),
+    document!("corpus", "code", "docs-cache-library"),
+    document!("corpus", "code", "python-booking-service"),
+    document!("corpus", "code", "python-demand-forecast"),
+    document!("corpus", "code", "python-puzzle-solvers"),
+    document!("corpus", "code", "python-scheduler"),
+    document!("corpus", "code", "python-spreadsheet-formulas"),
+    document!("corpus", "code", "rust-append-log"),
+    document!("corpus", "code", "shell-release-and-config"),
+    document!("corpus", "code", "sql-shop-reports"),
+    document!("corpus", "code", "typescript-recipe-search"),
 ];
 
 /// Held-out text in the same five domains, on other topics than [`CORPUS`].
