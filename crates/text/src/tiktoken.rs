@@ -55,7 +55,9 @@ pub fn load(ranks_file: &str, special_names: &BTreeMap<u32, &str>) -> Result<tok
         version: "2.0",
         added_tokens: special_tokens(tokens.len().try_into()?, special_names)?,
         pre_tokenizer: json!({
-            "type": "Split", "pattern": {"Regex": SPLIT_PATTERN}, "behavior": "Isolated", "invert": false,
+            "type": "Split", "behavior": "Isolated", "invert": false,
+            // The dialect that tiktoken itself compiles the pattern in.
+            "pattern": {"Regex": {"pattern": SPLIT_PATTERN, "syntax": "fancy_regex"}},
         }),
         model: Bpe {
             byte_level: true,
