@@ -1,1 +1,53 @@
 //! Finds a model in a folder or on the Hugging Face Hub.
+//!
+//! Downloads go to the cache that Python's `huggingface_hub` uses, in the same layout, so neither fetches what the
+//! other already has. These variables are honoured:
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `HF_ENDPOINT` | A mirror to use instead of the Hub |
+//! | `HF_TOKEN` | The access token; by default, the one that `hf auth login` saved |
+//! | `HF_HOME` | The folder of the cache and the saved token; by default `~/.cache/huggingface` |
+//! | `HF_HUB_CACHE` | The cache alone; by default `hub` in `HF_HOME` |
+//! | `HF_HUB_OFFLINE` | `1` uses only what is in the cache |
+//! | `HF_HUB_DOWNLOAD_TIMEOUT` | Seconds of silence after which a transfer is retried; by default 30 |
+
+mod cache;
+mod client;
+mod model_id;
+mod selection;
+mod settings;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::model_id::ModelId;
+use crate::settings::Settings;
+
+/// How far one file's download has come. Several files are in flight at once.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Download {
+    /// The file's name in the repository.
+    pub file: String,
+    /// Bytes received so far, those of an interrupted earlier run included.
+    pub done: u64,
+    /// The file's size in bytes.
+    pub total: u64,
+}
+
+/// The folder that holds `model`, which is either that folder or a Hub id, `owner/name[@revision]`.
+///
+/// An id downloads the safetensors weights and the side files that the cache lacks, and nothing else. If the Hub
+/// cannot be reached, a complete copy in the cache is used. `on_progress` hears only of files that are downloaded.
+pub fn resolve(model: &str, on_progress: &(dyn Fn(Download) + Sync)) -> Result<PathBuf> {
+    if Path::new(model).is_dir() {
+        return Ok(model.into());
+    }
+    let id = ModelId::parse(model)?;
+    snapshot::fetch(&id, &Settings::from_variables(|name| std::env::var(name).ok())?, on_progress)
+}
