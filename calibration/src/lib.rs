@@ -86,5 +86,10 @@ pub const CORPUS: &[Document] = &[
 
 /// Held-out text in the same five domains, on other topics than [`CORPUS`].
 pub const EVALUATION: &[Document] = &[
+    document!("evaluation", "prose", "bees-and-a-letter"),
     document!("evaluation", "prose", "glass-and-the-night-baker"),
+    document!("evaluation", "code", "subtitles-limiter-and-life"),
+    document!("evaluation", "maths", "games-fractions-and-curves"),
+    document!("evaluation", "chat", "held-out-conversations"),
+    document!("evaluation", "multilingual", "ten-short-pieces"),
 ];
