@@ -82,6 +82,11 @@ pub const CORPUS: &[Document] = &[
     document!("corpus", "code", "shell-release-and-config"),
     document!("corpus", "code", "sql-shop-reports"),
     document!("corpus", "code", "typescript-recipe-search"),
+    document!("corpus", "maths", "calculus-and-analysis"),
+    document!("corpus", "maths", "linear-algebra-and-geometry"),
+    document!("corpus", "maths", "number-theory-and-algebra"),
+    document!("corpus", "maths", "probability-and-counting"),
+    document!("corpus", "maths", "word-problems"),
 ];
 
 /// Held-out text in the same five domains, on other topics than [`CORPUS`].
