@@ -87,6 +87,11 @@ pub const CORPUS: &[Document] = &[
     document!("corpus", "maths", "number-theory-and-algebra"),
     document!("corpus", "maths", "probability-and-counting"),
     document!("corpus", "maths", "word-problems"),
+    document!("corpus", "chat", "everyday-help"),
+    document!("corpus", "chat", "programming-help"),
+    document!("corpus", "chat", "reasoning-and-limits"),
+    document!("corpus", "chat", "tool-use"),
+    document!("corpus", "chat", "writing-and-editing"),
 ];
 
 /// Held-out text in the same five domains, on other topics than [`CORPUS`].
