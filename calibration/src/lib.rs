@@ -92,6 +92,15 @@ pub const CORPUS: &[Document] = &[
     document!("corpus", "chat", "reasoning-and-limits"),
     document!("corpus", "chat", "tool-use"),
     document!("corpus", "chat", "writing-and-editing"),
+    document!("corpus", "multilingual", "arabic-and-persian"),
+    document!("corpus", "multilingual", "chinese"),
+    document!("corpus", "multilingual", "french-and-german"),
+    document!("corpus", "multilingual", "hindi-and-bengali"),
+    document!("corpus", "multilingual", "japanese"),
+    document!("corpus", "multilingual", "korean"),
+    document!("corpus", "multilingual", "more-languages"),
+    document!("corpus", "multilingual", "russian-and-ukrainian"),
+    document!("corpus", "multilingual", "spanish-and-portuguese"),
 ];
 
 /// Held-out text in the same five domains, on other topics than [`CORPUS`].
