@@ -1,1 +1,21 @@
 //! The operations of the forward pass and the solver, on CPU and CUDA.
+//!
+//! [`Backend`] lists them. Every value is `f32`, in a three-dimensional [`Tensor`] or a strided [`View`] of one.
+
+mod backend;
+mod cholesky;
+mod cpu;
+mod cuda;
+mod device;
+mod operands;
+mod tensor;
+
+pub use backend::Backend;
+pub use cholesky::Cholesky;
+pub use cuda::compile::compile as compile_kernels;
+pub use device::{Device, DeviceChoice, Precision};
+pub use operands::{
+    Activation, Divergence, Function, Gather, Groups, Panel, Product, Reduction, Routes, Scan, Selection, Update,
+    Weights,
+};
+pub use tensor::{Shape, Strided, Tensor, View, ViewMut};

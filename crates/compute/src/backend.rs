@@ -1,0 +1,105 @@
+//! The operations that a device provides.
+
+use anyhow::Result;
+use latentq_codec::{Element, Stored};
+
+use crate::{
+    Activation, Divergence, Function, Gather, Groups, Panel, Product, Reduction, Routes, Scan, Selection, Shape,
+    Tensor, Update, View, ViewMut, Weights,
+};
+
+/// A device's operations. Shapes that do not fit are a caller's fault and panic; errors come from the device.
+///
+/// Results never depend on the number of threads. Unless said otherwise, the values of a row must be adjacent.
+pub trait Backend: Send + Sync {
+    /// What this device is, for people.
+    fn describe(&self) -> String;
+
+    /// Whether it is a GPU: best given few large calls from one thread, where a CPU takes small ones from many.
+    fn is_gpu(&self) -> bool;
+
+    /// The bytes that a job may plan to fill.
+    fn working_memory(&self) -> u64;
+
+    /// The name, number of calls and total time of each kernel, where the device was asked to measure them.
+    fn timings(&self) -> Vec<(&'static str, usize, std::time::Duration)> {
+        Vec::new()
+    }
+
+    /// The multiple to which each run of [`Groups`] must be padded.
+    fn group_alignment(&self) -> usize;
+
+    /// A tensor of zeros.
+    fn zeros(&self, shape: Shape) -> Result<Tensor>;
+
+    /// A tensor that the caller will overwrite.
+    fn blank(&self, shape: Shape) -> Result<Tensor>;
+
+    /// Decodes stored pieces, end to end.
+    fn load(&self, shape: Shape, pieces: &[Stored]) -> Result<Tensor>;
+
+    /// The values of any view, row by row.
+    fn download(&self, x: View) -> Result<Vec<f32>>;
+
+    /// Readies `[matrices, outputs, inputs]` for [`Backend::project`].
+    fn prepare(&self, weights: Tensor) -> Result<Weights>;
+
+    /// `x · weightsᵀ` for `x` of `[1, rows, inputs]`. A stack of more than one matrix needs `groups`.
+    fn project(&self, x: View, weights: &Weights, groups: Option<Groups>) -> Result<Tensor>;
+
+    /// A product for each matrix of `out`. Operands may be transposed, or one matrix for all.
+    fn multiply(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()>;
+
+    /// Updates each value of `out` with a function of `operand`, which is broadcast. Any strides will do.
+    fn update(&self, out: ViewMut, update: Update, function: Function, operand: View) -> Result<()>;
+
+    /// Applies an MLP's non-linearity to each row.
+    fn activate(&self, x: View, activation: Activation) -> Result<Tensor>;
+
+    /// Each row over `sqrt(mean(row²) + epsilon)`, times `weight`, which is broadcast.
+    fn normalize(&self, x: View, weight: View, epsilon: f32) -> Result<Tensor>;
+
+    /// One number for each row of any view.
+    fn reduce(&self, x: View, reduction: Reduction) -> Result<Vec<f32>>;
+
+    /// Picks rows and columns of any view.
+    fn gather(&self, x: View, gather: Gather) -> Result<Tensor>;
+
+    /// For each run of `per_row` picks, the weighted sum of the rows of `x` that they name.
+    fn combine(&self, x: View, picks: &[u32], weights: &[f32], per_row: usize) -> Result<Tensor>;
+
+    /// Chooses experts for each row of `logits`. The bias affects the choice only.
+    fn route(&self, logits: View, bias: Option<View>, rule: Selection) -> Result<Routes>;
+
+    /// A causal depthwise convolution of `[sequences, length, channels]`, then SiLU.
+    /// The rows of `taps` are the bias, then the weights from the oldest token to the current one.
+    fn convolve(&self, x: View, taps: View) -> Result<Tensor>;
+
+    /// Half-split rotary embedding of `[tokens, heads, width]`. Row `p` of `table` holds position `p`'s cosines,
+    /// then its sines, and the table is as long as a sequence.
+    fn rotate(&self, x: ViewMut, table: View) -> Result<()>;
+
+    /// Causal attention over sequences of `length` tokens. All are `[tokens, heads, width]`.
+    fn attend(&self, queries: View, keys: View, values: View, length: usize, scale: f32) -> Result<Tensor>;
+
+    /// Runs a recurrence in chunks, from `states` and back into them. The result has the values' shape.
+    fn scan(&self, scan: Scan, states: &mut Tensor) -> Result<Tensor>;
+
+    /// Attention residuals: for each row, the sources mixed by the softmax of `rms(source) · query`.
+    fn mix_depths(&self, sources: &[View], query: View, epsilon: f32) -> Result<Tensor>;
+
+    /// Compares two matrices of logits, row by row.
+    fn compare(&self, logits: [View; 2], targets: &[u32]) -> Result<Vec<Divergence>>;
+
+    /// The Cholesky factor and its inverse, for matrices of up to 64 rows. One that has none gets NaN.
+    fn factor_tile(&self, x: View, factor: ViewMut, inverse: ViewMut) -> Result<()>;
+
+    /// Rounds a panel, choosing each block's scale by replaying the feedback.
+    fn round_panel(&self, panel: Panel) -> Result<()>;
+
+    /// The packed codes of dense `values`, given dense `scales` for their blocks and a divisor for each row.
+    fn pack(&self, element: Element, values: View, scales: View, divisors: &[f32]) -> Result<Vec<u8>>;
+
+    /// Rounds a dense tensor to NVFP4 as engines round activations, with a divisor for each row.
+    fn round_activations(&self, x: &mut Tensor, divisors: &[f32]) -> Result<()>;
+}

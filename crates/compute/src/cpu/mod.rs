@@ -1,0 +1,169 @@
+//! The CPU back end: rayon over fixed tiles, faer or AMX for products, and loops that vectorize at run time.
+
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod amx;
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+#[path = "no_amx.rs"]
+mod amx;
+mod attention;
+mod elementwise;
+mod host;
+mod math;
+mod matmul;
+mod rounding;
+mod routing;
+mod rows;
+mod scan;
+
+use anyhow::Result;
+use latentq_codec::{Element, Stored};
+
+use self::amx::Amx;
+use crate::{
+    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Routes, Scan,
+    Selection, Shape, Tensor, Update, View, ViewMut, Weights,
+};
+
+#[derive(Clone, Copy)]
+pub struct Cpu {
+    /// The matrix unit, where there is one and the precision allows it.
+    amx: Option<Amx>,
+}
+
+impl Cpu {
+    pub fn new(precision: Precision) -> Self {
+        Self { amx: (precision == Precision::Fast).then(Amx::detect).flatten() }
+    }
+}
+
+fn instruction_set() -> &'static str {
+    #[cfg(target_arch = "x86_64")]
+    return match pulp::Arch::new() {
+        pulp::Arch::V4(_) => "AVX-512",
+        pulp::Arch::V3(_) => "AVX2",
+        _ => "SSE2",
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    if cfg!(target_arch = "aarch64") { "NEON" } else { "no SIMD" }
+}
+
+impl Backend for Cpu {
+    fn describe(&self) -> String {
+        let amx = if self.amx.is_some() { " and AMX" } else { "" };
+        format!("cpu ({} threads, {}{amx})", rayon::current_num_threads(), instruction_set())
+    }
+
+    fn is_gpu(&self) -> bool {
+        false
+    }
+
+    fn working_memory(&self) -> u64 {
+        4 << 30
+    }
+
+    fn group_alignment(&self) -> usize {
+        1
+    }
+
+    fn zeros(&self, shape: Shape) -> Result<Tensor> {
+        Ok(host::zeros(shape))
+    }
+
+    fn blank(&self, shape: Shape) -> Result<Tensor> {
+        Ok(host::blank(shape))
+    }
+
+    fn load(&self, shape: Shape, pieces: &[Stored]) -> Result<Tensor> {
+        Ok(host::load(shape, pieces))
+    }
+
+    fn download(&self, x: View) -> Result<Vec<f32>> {
+        Ok(x.array().as_standard_layout().into_owned().into_raw_vec_and_offset().0)
+    }
+
+    fn prepare(&self, weights: Tensor) -> Result<Weights> {
+        Ok(matmul::prepare(self.amx, weights))
+    }
+
+    fn project(&self, x: View, weights: &Weights, groups: Option<Groups>) -> Result<Tensor> {
+        Ok(matmul::project(x, weights, groups))
+    }
+
+    fn multiply(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()> {
+        matmul::multiply(self.amx.filter(|_| !product.exact), out, a, b, product);
+        Ok(())
+    }
+
+    fn update(&self, out: ViewMut, update: Update, function: Function, operand: View) -> Result<()> {
+        elementwise::update(out, update, function, operand);
+        Ok(())
+    }
+
+    fn activate(&self, x: View, activation: Activation) -> Result<Tensor> {
+        Ok(elementwise::activate(x, activation))
+    }
+
+    fn normalize(&self, x: View, weight: View, epsilon: f32) -> Result<Tensor> {
+        Ok(rows::normalize(x, weight, epsilon))
+    }
+
+    fn reduce(&self, x: View, reduction: Reduction) -> Result<Vec<f32>> {
+        Ok(rows::reduce(x, reduction))
+    }
+
+    fn gather(&self, x: View, gather: Gather) -> Result<Tensor> {
+        Ok(rows::gather(x, gather))
+    }
+
+    fn combine(&self, x: View, picks: &[u32], weights: &[f32], per_row: usize) -> Result<Tensor> {
+        Ok(rows::combine(x, picks, weights, per_row))
+    }
+
+    fn route(&self, logits: View, bias: Option<View>, rule: Selection) -> Result<Routes> {
+        Ok(routing::route(logits, bias, rule))
+    }
+
+    fn convolve(&self, x: View, taps: View) -> Result<Tensor> {
+        Ok(elementwise::convolve(x, taps))
+    }
+
+    fn rotate(&self, x: ViewMut, table: View) -> Result<()> {
+        elementwise::rotate(x, table);
+        Ok(())
+    }
+
+    fn attend(&self, queries: View, keys: View, values: View, length: usize, scale: f32) -> Result<Tensor> {
+        Ok(attention::attend(queries, keys, values, length, scale))
+    }
+
+    fn scan(&self, scan: Scan, states: &mut Tensor) -> Result<Tensor> {
+        Ok(scan::scan(scan, states))
+    }
+
+    fn mix_depths(&self, sources: &[View], query: View, epsilon: f32) -> Result<Tensor> {
+        Ok(rows::mix_depths(sources, query, epsilon))
+    }
+
+    fn compare(&self, logits: [View; 2], targets: &[u32]) -> Result<Vec<Divergence>> {
+        Ok(rows::compare(logits, targets))
+    }
+
+    fn factor_tile(&self, x: View, factor: ViewMut, inverse: ViewMut) -> Result<()> {
+        matmul::factor_tile(x, factor, inverse);
+        Ok(())
+    }
+
+    fn round_panel(&self, panel: Panel) -> Result<()> {
+        rounding::round_panel(panel);
+        Ok(())
+    }
+
+    fn pack(&self, element: Element, values: View, scales: View, divisors: &[f32]) -> Result<Vec<u8>> {
+        Ok(latentq_codec::encode_codes(element, values.dense(), scales.dense(), divisors))
+    }
+
+    fn round_activations(&self, x: &mut Tensor, divisors: &[f32]) -> Result<()> {
+        rounding::round_activations(x, divisors);
+        Ok(())
+    }
+}

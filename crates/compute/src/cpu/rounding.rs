@@ -1,0 +1,123 @@
+//! Rounding with error feedback, with neighbouring outputs in the lanes of a register.
+
+use latentq_codec::simd::vectorized;
+use latentq_codec::{Feedback, LANES, Lanes, Rounding};
+use ndarray::{ArrayView2, ArrayViewMut2, Axis};
+use rayon::prelude::*;
+
+use crate::{Panel, Tensor};
+
+/// A panel's factor, with each diagonal block also in the form that the codec reads.
+struct Factor {
+    /// `Lᵀ`, row by row.
+    upper: Vec<f32>,
+    shares: Vec<f32>,
+    costs: Vec<f32>,
+}
+
+impl Factor {
+    fn new(lower: ArrayView2<f32>, block: usize) -> Self {
+        let share = |to: usize, within: usize| lower[(to - to % block + within, to)] / lower[(to, to)];
+        Self {
+            upper: lower.t().iter().copied().collect(),
+            shares: (0..lower.nrows() * block).map(|at| share(at / block, at % block)).collect(),
+            costs: lower.diag().iter().map(|pivot| pivot * pivot).collect(),
+        }
+    }
+}
+
+fn read_lanes(tile: ArrayView2<f32>, padding: f32) -> Vec<Lanes> {
+    let mut lanes = vec![[padding; LANES]; tile.nrows()];
+    for (lanes, row) in lanes.iter_mut().zip(tile.outer_iter()) {
+        lanes[..row.len()].copy_from_slice(row.as_slice().expect("adjacent values"));
+    }
+    lanes
+}
+
+fn write_lanes(mut tile: ArrayViewMut2<f32>, lanes: &[Lanes]) {
+    let width = tile.ncols();
+    for (lanes, row) in lanes.iter().zip(tile.outer_iter_mut()) {
+        row.into_slice().expect("adjacent values").copy_from_slice(&lanes[..width]);
+    }
+}
+
+pub fn round_panel(panel: Panel) {
+    let [count, ..] = panel.shape();
+    let (factors, divisors) = (panel.factor.array(), panel.divisors.array());
+    let mut outputs = [panel.weights, panel.carry, panel.rounded, panel.scales].map(|view| view.array());
+    for matrix in 0..count {
+        let factor = Factor::new(factors.index_axis(Axis(0), matrix), panel.rounding.block as usize);
+        let mut outputs = outputs.each_mut().map(|all| all.index_axis_mut(Axis(0), matrix));
+        let [weights, carry, rounded, scales] = outputs.each_mut().map(|one| one.axis_chunks_iter_mut(Axis(1), LANES));
+        let divisors = divisors.index_axis(Axis(0), matrix);
+        let tiles = (weights, carry, rounded, scales, divisors.axis_chunks_iter(Axis(1), LANES)).into_par_iter();
+        tiles.for_each(|(weights, carry, rounded, scales, divisors)| {
+            let mut lanes = [&weights, &carry].map(|tile| read_lanes(tile.view(), 0.0));
+            let divisors = read_lanes(divisors, 1.0)[0];
+            let [errors, left] = &mut lanes;
+            let (values, chosen) = vectorized(
+                #[inline(always)]
+                || round_lanes(&panel.rounding, &factor, &divisors, errors, left),
+            );
+            for (tile, lanes) in [(weights, &*errors), (carry, left), (rounded, &values), (scales, &chosen)] {
+                write_lanes(tile, lanes);
+            }
+        });
+    }
+}
+
+/// Returns the rounded weights and the scales.
+#[inline(always)]
+fn round_lanes(
+    rounding: &Rounding,
+    factor: &Factor,
+    divisors: &Lanes,
+    weights: &mut [Lanes],
+    carry: &mut [Lanes],
+) -> (Vec<Lanes>, Vec<Lanes>) {
+    let (size, block) = (weights.len(), rounding.block as usize);
+    let (mut rounded, mut scales) = (vec![[0.0; LANES]; size], vec![[0.0; LANES]; size / block]);
+    let (mut ideal, mut scratch) = (vec![[0.0; LANES]; block], vec![[0.0; LANES]; block]);
+    for (index, scales) in scales.iter_mut().enumerate().rev() {
+        let (start, end) = (index * block, (index + 1) * block);
+        let feedback =
+            Feedback { shares: &factor.shares[start * block..end * block], costs: &factor.costs[start..end] };
+
+        // The unrounded weights that would cancel the carry: the block is rounded as if they were its own.
+        for input in (0..block).rev() {
+            let inverse_pivot = factor.upper[(start + input) * (size + 1)].recip();
+            let shift = feedback.target(input, &carry[start + input].map(|value| value * inverse_pivot), &scratch);
+            scratch[input] = shift.map(|value| -value);
+            ideal[input] = std::array::from_fn(|lane| weights[start + input][lane] + shift[lane]);
+        }
+        *scales = rounding.best_scales(&ideal, divisors, Some(feedback), &mut scratch);
+        rounding.replay(&ideal, scales, divisors, Some(feedback), &mut scratch, |input, values| {
+            rounded[start + input] = *values
+        });
+
+        for input in start..end {
+            weights[input] = std::array::from_fn(|lane| weights[input][lane] - rounded[input][lane]);
+        }
+        for (input, carry) in carry[..end].iter_mut().enumerate() {
+            let mut sum = *carry;
+            for (share, error) in factor.upper[input * size..][start..end].iter().zip(&weights[start..end]) {
+                for lane in 0..LANES {
+                    sum[lane] = error[lane].mul_add(*share, sum[lane]);
+                }
+            }
+            *carry = sum;
+        }
+    }
+    (rounded, scales)
+}
+
+pub fn round_activations(x: &mut Tensor, divisors: &[f32]) {
+    assert_eq!(x.lines(), divisors.len());
+    let width = x.width();
+    x.dense_mut().par_chunks_mut(width).zip(divisors).with_min_len(16).for_each(|(row, &divisor)| {
+        vectorized(
+            #[inline(always)]
+            || latentq_codec::round_activations(row, divisor),
+        );
+    });
+}

@@ -1,0 +1,161 @@
+//! An open GPU: its stream, its memory and its loaded kernels.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use cudarc::cublas::CudaBlas;
+use cudarc::driver::{
+    self, CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DeviceRepr, LaunchConfig, sys,
+};
+use cudarc::nvrtc::Ptx;
+use latentq_kernels::Source;
+use rayon::prelude::*;
+
+use super::arguments::Argument;
+use super::compile;
+use super::transfer::Staging;
+use crate::tensor::Storage;
+use crate::{Shape, Tensor};
+
+/// BF16 and TF32 tensor cores start with Ampere.
+const LEAST_CAPABILITY: i32 = 80;
+/// Every supported GPU gives a block this much shared memory when asked.
+const SHARED_BYTES: i32 = 96 << 10;
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<Source, Arc<CudaModule>>,
+    functions: HashMap<(Source, &'static str), Arc<CudaFunction>>,
+}
+
+pub struct Gpu {
+    pub description: String,
+    /// The memory that was free when it was opened.
+    pub memory: u64,
+    pub stream: Arc<CudaStream>,
+    pub blas: Mutex<CudaBlas>,
+    pub staging: Mutex<Staging>,
+    capability: i32,
+    loaded: Mutex<Loaded>,
+    /// The time of each kernel, when `LATENTQ_PROFILE` is set. Measuring makes every launch wait.
+    timings: Option<Mutex<BTreeMap<&'static str, (usize, Duration)>>>,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no panic while the GPU is in use")
+}
+
+impl Gpu {
+    pub fn open(number: usize) -> Result<Self> {
+        // SAFETY: these only try to load libraries. cudarc would panic on a missing one.
+        unsafe {
+            ensure!(sys::is_culib_present(), "no NVIDIA driver was found");
+            let found = cudarc::cublas::sys::is_culib_present();
+            ensure!(found, "cuBLAS was not found; install CUDA 12 or 13 and put its libraries on LD_LIBRARY_PATH");
+        }
+        let context = CudaContext::new(number).context("the NVIDIA driver has no such GPU")?;
+        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        let capability = major * 10 + minor;
+        ensure!(capability >= LEAST_CAPABILITY, "{name} is older than Ampere");
+        // SAFETY: all work goes through one stream, which orders it. The attribute is a `u64`.
+        unsafe {
+            context.disable_event_tracking();
+            // Freed memory stays in the pool, since asking the driver for it again is slow.
+            let (pool, mut keep) = (driver::result::device::get_default_mem_pool(context.cu_device())?, u64::MAX);
+            let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            driver::result::mem_pool::set_attribute(pool, attribute, (&raw mut keep).cast())?;
+        }
+        let stream = context.new_stream()?;
+        let common = || [Source::Codec, Source::Elementwise, Source::Rows, Source::Factor].into_par_iter();
+        let (blas, (staging, compiled)) = rayon::join(
+            || CudaBlas::new(stream.clone()),
+            || {
+                rayon::join(
+                    || Staging::new(&context),
+                    || common().try_for_each(|source| compile::cached(source, capability).map(drop)),
+                )
+            },
+        );
+        compiled?;
+        Ok(Self {
+            description: format!("cuda:{number} ({name})"),
+            memory: context.mem_get_info()?.0 as u64,
+            blas: Mutex::new(blas?),
+            staging: Mutex::new(staging?),
+            stream,
+            capability,
+            loaded: Mutex::default(),
+            timings: std::env::var_os("LATENTQ_PROFILE").map(|_| Mutex::default()),
+        })
+    }
+
+    /// Memory that the caller will overwrite.
+    pub fn allocate<T: DeviceRepr>(&self, count: usize) -> Result<CudaSlice<T>> {
+        // SAFETY: the types that are stored here are valid with any bits.
+        unsafe { self.stream.alloc(count.max(1)) }.with_context(|| {
+            format!(
+                "{} has no room for {} MiB more; use fewer or shorter windows",
+                self.description,
+                (count * size_of::<T>()) >> 20
+            )
+        })
+    }
+
+    pub fn blank(&self, shape: Shape) -> Result<Tensor> {
+        Ok(Tensor::new(Storage::Cuda(self.allocate(shape.iter().product())?), shape))
+    }
+
+    fn function(&self, source: Source, name: &'static str) -> Result<Arc<CudaFunction>> {
+        let mut loaded = lock(&self.loaded);
+        if let Some(function) = loaded.functions.get(&(source, name)) {
+            return Ok(function.clone());
+        }
+        if !loaded.modules.contains_key(&source) {
+            let code = Ptx::from_binary(compile::cached(source, self.capability)?);
+            loaded.modules.insert(source, self.stream.context().load_module(code)?);
+        }
+        let function = Arc::new(loaded.modules[&source].load_function(name)?);
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        function.set_attribute(attribute, SHARED_BYTES - function.shared_size_bytes()?)?;
+        loaded.functions.insert((source, name), function.clone());
+        Ok(function)
+    }
+
+    /// Queues a kernel. `arguments` must match its signature, and cover all the memory that it touches.
+    pub fn launch(
+        &self,
+        source: Source,
+        name: &'static str,
+        config: LaunchConfig,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        let function = self.function(source, name)?;
+        let mut builder = self.stream.launch_builder(&function);
+        arguments.iter().for_each(|argument| argument.push_to(&mut builder));
+        // SAFETY: callers are in this module tree, check shapes first, and are tested under compute-sanitizer.
+        self.timed(name, || Ok(unsafe { builder.launch(config) }.map(drop)?))
+    }
+
+    /// Runs `work`, which queues something, and names it in errors and timings.
+    pub fn timed<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.stream.context().bind_to_thread()?;
+        let failed = || format!("`{name}` failed on {}", self.description);
+        let Some(timings) = &self.timings else { return work().with_context(failed) };
+        self.stream.synchronize()?;
+        let (start, result) = (Instant::now(), work().with_context(failed)?);
+        self.stream.synchronize().with_context(failed)?;
+        let mut timings = lock(timings);
+        let (calls, time) = timings.entry(name).or_default();
+        (*calls, *time) = (*calls + 1, *time + start.elapsed());
+        Ok(result)
+    }
+
+    pub fn timings(&self) -> Vec<(&'static str, usize, Duration)> {
+        let list = |timings| {
+            lock::<BTreeMap<_, _>>(timings).iter().map(|(&name, &(calls, time))| (name, calls, time)).collect()
+        };
+        self.timings.as_ref().map_or_else(Vec::new, list)
+    }
+}

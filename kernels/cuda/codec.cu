@@ -1,0 +1,100 @@
+// Stored numbers to floats and back.
+
+enum Scalar { F32, F16, BF16, E4M3, E8M0 };
+
+struct Element {
+    Grid grid;
+    u32 bits, is_integer;
+
+    INLINE float decode(u32 code) const {
+        if (is_integer) return code + grid.min;
+        const u32 sign = code >> (bits - 1), magnitude = code & ((1 << (bits - 1)) - 1);
+        const u32 shifted = magnitude << (23 - grid.mantissa_bits);
+        const float as_normal = __uint_as_float(shifted + __float_as_uint(grid.first_binade / 2));
+        const float value = fminf(as_normal, fmaf(as_normal, 2.0f, -grid.first_binade));
+        return sign ? -value : value;
+    }
+
+    INLINE u32 encode(float value) const {
+        if (is_integer) return (u32)(grid.snap(value) - grid.min);
+        const int shift = 23 - grid.mantissa_bits;
+        const float magnitude = fminf(fabsf(value), grid.max), power = grid.binade(magnitude);
+        const u32 steps = __float_as_uint(fmaf(power, (float)(1 << shift), magnitude)) & 0xff;
+        const u32 binades = (__float_as_uint(power) - __float_as_uint(grid.first_binade)) >> shift;
+        return binades + steps + ((value < 0.0f) << (bits - 1));
+    }
+};
+
+INLINE float read_scalar(u32 scalar, const u8* bytes, i64 index) {
+    float value;
+    switch (scalar) {
+        case F32: return ((const float*)bytes)[index];
+        case F16: asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const u16*)bytes)[index])); return value;
+        case BF16: return __uint_as_float((u32)((const u16*)bytes)[index] << 16);
+        case E4M3: return Element{{-448.0f, 448.0f, 0.015625f, 3}, 8, 0}.decode(bytes[index]);
+        default: return __uint_as_float(bytes[index] ? bytes[index] << 23 : 0x00400000);
+    }
+}
+
+// A run of weights within the uploaded bytes. With no `block` it is plain numbers, at `scalars`.
+struct Piece {
+    i64 scalars, codes, first, count;
+    Element element;
+    u32 scalar, block;
+    float divisor;
+    u32 padding;
+};
+
+KERNEL decode(float* out, const u8* bytes, const Piece* pieces) {
+    const Piece piece = pieces[blockIdx.x];
+    const u8 *scalars = bytes + piece.scalars, *codes = bytes + piece.codes;
+    for (i64 at = blockIdx.y * blockDim.x + threadIdx.x; at < piece.count; at += gridDim.y * blockDim.x) {
+        if (!piece.block) {
+            out[piece.first + at] = read_scalar(piece.scalar, scalars, at);
+            continue;
+        }
+        const u32 code = piece.element.bits == 8 ? codes[at] : codes[at / 2] >> (at % 2 * 4) & 15;
+        const float step = read_scalar(piece.scalar, scalars, at / piece.block) / piece.divisor;
+        out[piece.first + at] = piece.element.decode(code) * step;
+    }
+}
+
+KERNEL pack(u8* out, View values, const float* scales, const float* divisors, Element element, int block) {
+    TAKE_FOUR(values);
+    const Four four = values.load(values.row(matrix, row), column);
+    const i64 at = (i64)line * values.shape[2] + column;
+    const float step = scales[at / block] / divisors[line];
+    u32 codes = 0;
+    EACH_OF_FOUR codes |= element.encode(four.at[i] / step) << (i * element.bits);
+    if (element.bits == 8) ((u32*)out)[at / 4] = codes;
+    else ((u16*)out)[at / 4] = codes;
+}
+
+// Four neighbouring threads hold one block of sixteen.
+KERNEL round_activations(View x, const float* divisors, Grid elements, Grid scales) {
+    TAKE_FOUR(x);
+    Four four = x.load(x.row(matrix, row), column);
+    const u32 quad = 15u << ((threadIdx.y * blockDim.x + threadIdx.x) & 28);
+    float amax = 0.0f;
+    EACH_OF_FOUR amax = fmaxf(amax, fabsf(four.at[i]));
+    for (int step = 1; step < 4; step *= 2) amax = fmaxf(amax, __shfl_xor_sync(quad, amax, step));
+    const float step = scales.snap(amax / elements.max * divisors[line]) / divisors[line];
+    EACH_OF_FOUR four.at[i] = step > 0.0f ? elements.snap(four.at[i] / step) * step : 0.0f;
+    x.store(x.row(matrix, row), column, four);
+}
+
+// Dense BF16 rows for the tensor cores. `x` has as many rows as the result; `picks`, if given, say where they are.
+KERNEL narrow(u16* out, View x, const u32* picks) {
+    TAKE_FOUR(x);
+    const Four four = x.load(x.row(matrix, picks ? picks[row] : row), column);
+    u32 pairs[2];
+    for (int i = 0; i < 2; i++) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(four.at[2 * i + 1]), "f"(four.at[2 * i]));
+    }
+    out += (i64)line * x.shape[2] + column;
+    if (x.shape[2] % 4 == 0) {
+        *(uint2*)out = make_uint2(pairs[0], pairs[1]);
+        return;
+    }
+    EACH_OF_FOUR if (column + i < x.shape[2]) out[i] = pairs[i / 2] >> (i % 2 * 16);
+}

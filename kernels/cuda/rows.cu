@@ -1,0 +1,188 @@
+// Operations that reduce or mix whole rows. A warp takes a row, so sums have one fixed order.
+
+#define EACH_FOUR_COLUMNS for (int column = 4 * lane; column < width; column += 128)
+
+INLINE float dot(const View& a, const float* a_row, const View& b, const float* b_row) {
+    const int lane = threadIdx.x, width = a.shape[2];
+    float sum = 0.0f;
+#pragma unroll 4
+    EACH_FOUR_COLUMNS {
+        const Four x = a.load(a_row, column), y = b.load(b_row, column);
+        EACH_OF_FOUR sum = fmaf(x.at[i], y.at[i], sum);
+    }
+    return warp_sum(sum);
+}
+
+INLINE float inverse_rms(const View& x, const float* row, float epsilon) {
+    return 1.0f / sqrtf(dot(x, row, x, row) / x.shape[2] + epsilon);
+}
+
+// The largest value of a row and the first place where it stands.
+INLINE float warp_argmax(const float* row, int width, int& place) {
+    float top = -INFINITE;
+    place = 0x7fffffff;
+    for (int column = threadIdx.x; column < width; column += 32) {
+        if (row[column] > top) top = row[column], place = column;
+    }
+    const float overall = warp_max(top);
+    place = __reduce_min_sync(~0u, top == overall ? place : 0x7fffffff);
+    if (place >= width) place = 0;
+    return overall;
+}
+
+KERNEL normalize(View out, View x, View weight, float epsilon) {
+    TAKE_ROW(x);
+    const float *values = x.line(line), *weights = weight.line(line), factor = inverse_rms(x, values, epsilon);
+    float* results = out.line(line);
+#pragma unroll 4
+    EACH_FOUR_COLUMNS {
+        Four value = x.load(values, column);
+        const Four scale = weight.load(weights, column);
+        EACH_OF_FOUR value.at[i] = value.at[i] * factor * scale.at[i];
+        out.store(results, column, value);
+    }
+}
+
+KERNEL reduce(float* out, View x, int is_energy) {
+    TAKE_ROW(x);
+    const float* values = x.line(line);
+    float result = 0.0f;
+    if (is_energy) {
+        result = dot(x, values, x, values);
+    } else {
+        EACH_FOUR_COLUMNS {
+            const Four value = x.load(values, column);
+            EACH_OF_FOUR result = fmaxf(result, fabsf(value.at[i]));
+        }
+        result = warp_max(result);
+    }
+    if (lane == 0) out[line] = result;
+}
+
+KERNEL mix_depths(View out, const View* sources, int count, View query, float epsilon) {
+    extern __shared__ float shared[];
+    TAKE_ROW(out);
+    float *scores = shared + threadIdx.y * count, top = -INFINITE, total = 0.0f;
+    for (int index = 0; index < count; index++) {
+        const View source = sources[index];
+        const float* values = source.line(line);
+        const float score = dot(source, values, query, query.data) * inverse_rms(source, values, epsilon);
+        if (lane == 0) scores[index] = score;
+        top = fmaxf(top, score);
+    }
+    __syncwarp();
+    for (int index = 0; index < count; index++) total += expf(scores[index] - top);
+    EACH_FOUR_COLUMNS {
+        Four sum = {};
+        for (int index = 0; index < count; index++) {
+            const Four value = sources[index].load(sources[index].line(line), column);
+            const float share = expf(scores[index] - top) / total;
+            EACH_OF_FOUR sum.at[i] = fmaf(value.at[i], share, sum.at[i]);
+        }
+        out.store(out.line(line), column, sum);
+    }
+}
+
+// Each `group` rows of a matrix are the query heads of one position, counted from `first_position`.
+KERNEL causal_softmax(View scores, int first_position, int group) {
+    TAKE_ROW(scores);
+    float* values = scores.line(line);
+    const int seen = first_position + line % scores.shape[1] / group + 1;
+    float top = -3e38f, total = 0.0f;
+#pragma unroll 4
+    EACH_FOUR_COLUMNS {
+        const Four value = scores.load(values, column);
+        const float before = top;
+        EACH_OF_FOUR if (column + i < seen) top = fmaxf(top, value.at[i]);
+        total *= __expf(before - top);
+        EACH_OF_FOUR if (column + i < seen) total += __expf(value.at[i] - top);
+    }
+    const float overall = warp_max(top), factor = 1.0f / warp_sum(total * __expf(top - overall));
+#pragma unroll 4
+    EACH_FOUR_COLUMNS {
+        Four value = scores.load(values, column);
+        EACH_OF_FOUR value.at[i] = column + i < seen ? __expf(value.at[i] - overall) * factor : 0.0f;
+        scores.store(values, column, value);
+    }
+}
+
+struct Divergence {
+    float kl, log_probability[2];
+    int top[2];
+};
+
+KERNEL compare(Divergence* out, View first, View second, const u32* targets) {
+    TAKE_ROW(first);
+    const float* logits[2] = {first.line(line), second.line(line)};
+    Divergence result;
+    float tops[2];
+    for (int side = 0; side < 2; side++) tops[side] = warp_argmax(logits[side], width, result.top[side]);
+    // A small KL is the difference of two logarithms, so the sums need more than single precision.
+    double sums[3] = {};
+#pragma unroll 4
+    for (int column = lane; column < width; column += 32) {
+        const float a = logits[0][column] - tops[0], b = logits[1][column] - tops[1], odds = expf(a);
+        sums[0] += odds, sums[1] += expf(b), sums[2] += odds * (a - b);
+    }
+    for (int step = 16; step; step /= 2) {
+        for (int i = 0; i < 3; i++) sums[i] += __shfl_xor_sync(~0u, sums[i], step);
+    }
+    for (int side = 0; side < 2; side++) {
+        result.log_probability[side] = logits[side][targets[line]] - tops[side] - logf(sums[side]);
+    }
+    result.kl = sums[2] / sums[0] + log(sums[1] / sums[0]);
+    if (lane == 0) out[line] = result;
+}
+
+struct Selection {
+    u32 softmax, renormalize, per_token, groups, kept_groups;
+    float scale;
+};
+
+// Shared memory holds, for each warp, a rank for every expert and then for every group.
+KERNEL route(u32* experts, float* weights, View logits, const float* bias, Selection rule) {
+    extern __shared__ float shared[];
+    TAKE_ROW(logits);
+    const float* values = logits.line(line);
+    float *ranks = shared + threadIdx.y * (width + rule.groups), *group_ranks = ranks + width, total = 0.0f;
+    int place;
+    const float top = warp_argmax(values, width, place);
+    for (int expert = lane; expert < width; expert += 32) total += expf(values[expert] - top);
+    total = warp_sum(total);
+    const auto score = [&](int expert) { return rule.softmax ? expf(values[expert] - top) / total : sigmoid(values[expert]); };
+    for (int expert = lane; expert < width; expert += 32) ranks[expert] = score(expert) + (bias ? bias[expert] : 0.0f);
+    __syncwarp();
+    const auto take_best = [&](float* list, int count) {
+        warp_argmax(list, count, place);
+        __syncwarp();
+        if (lane == 0) list[place] = -INFINITE;
+        __syncwarp();
+    };
+
+    if (rule.kept_groups < rule.groups) {
+        const int size = width / rule.groups;
+        for (int group = lane; group < rule.groups; group += 32) {
+            float first = -INFINITE, second = -INFINITE;
+            for (int at = group * size; at < (group + 1) * size; at++) {
+                second = fmaxf(second, fminf(first, ranks[at])), first = fmaxf(first, ranks[at]);
+            }
+            group_ranks[group] = size > 1 ? first + second : first;
+        }
+        __syncwarp();
+        for (int kept = 0; kept < rule.kept_groups; kept++) take_best(group_ranks, rule.groups);
+        for (int expert = lane; expert < width; expert += 32) {
+            if (group_ranks[expert / size] != -INFINITE) ranks[expert] = -INFINITE;
+        }
+        __syncwarp();
+    }
+
+    experts += (i64)line * rule.per_token, weights += (i64)line * rule.per_token;
+    float chosen = 0.0f;
+    for (int pick = 0; pick < rule.per_token; pick++) {
+        take_best(ranks, width);
+        chosen += score(place);
+        if (lane == pick % 32) experts[pick] = place;
+    }
+    const float factor = rule.scale / (rule.renormalize ? chosen + 1e-20f : 1.0f);
+    for (int pick = lane; pick < rule.per_token; pick += 32) weights[pick] = score(experts[pick]) * factor;
+}
