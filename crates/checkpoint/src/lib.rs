@@ -1,1 +1,24 @@
-//! Maps, decodes and writes safetensors checkpoints.
+//! Maps safetensors checkpoints, decodes their quantized matrices, and writes packed folders.
+
+mod checkpoint;
+mod config;
+mod dialect;
+mod documents;
+pub mod manifest;
+mod matrix;
+mod shard;
+mod shard_plan;
+mod side_files;
+mod tensor;
+mod writer;
+
+pub use checkpoint::Checkpoint;
+pub use config::{Config, ConfigFile};
+pub use dialect::{input_scale_tensor, packed_specs, packed_tensors};
+pub use documents::{read_json, read_text};
+pub use matrix::Matrix;
+pub use safetensors::Dtype;
+pub use shard_plan::{DEFAULT_SHARD_BYTES, ShardPlan};
+pub use side_files::side_files;
+pub use tensor::{Spec, Tensor, digest};
+pub use writer::Writer;

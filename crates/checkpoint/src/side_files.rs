@@ -1,0 +1,63 @@
+//! The files beside a checkpoint's weights.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::checkpoint::INDEX;
+use crate::manifest::Manifest;
+use crate::{Checkpoint, ConfigFile};
+
+/// Endings of weights in other layouts. A copy would double the size, and a loader might prefer it to ours.
+const OTHER_WEIGHTS: [&str; 13] = [
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".onnx",
+    ".onnx_data",
+    ".safetensors",
+    ".index.json",
+    "hf_quant_config.json",
+];
+/// Deep enough for any repository, and shallow enough to end a loop of links.
+const MAX_DEPTH: usize = 8;
+
+/// The files that an output takes over, and those that it leaves behind, as sorted relative paths.
+///
+/// Hidden files belong to Git or to a download tool, and are in neither list.
+pub fn side_files(checkpoint: &Checkpoint) -> Result<(Vec<String>, Vec<String>)> {
+    let mut names = Vec::new();
+    walk(&checkpoint.folder, "", MAX_DEPTH, &mut names)?;
+    let rewritten = |name: &str| {
+        [ConfigFile::NAME, INDEX, Manifest::NAME].contains(&name)
+            || checkpoint.headers().any(|(shard, _)| shard == name)
+    };
+    names.retain(|name| !rewritten(name));
+    names.sort();
+    Ok(names
+        .into_iter()
+        .partition(|name| !name.ends_with('/') && !OTHER_WEIGHTS.iter().any(|ending| name.ends_with(ending))))
+}
+
+fn walk(folder: &Path, prefix: &str, depth: usize, names: &mut Vec<String>) -> Result<()> {
+    for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
+        let entry = entry?;
+        let (name, path) = (format!("{prefix}{}", entry.file_name().to_string_lossy()), entry.path());
+        if name[prefix.len()..].starts_with('.') || name.ends_with("__pycache__") {
+            continue;
+        }
+        if !path.is_dir() {
+            names.push(name);
+        } else if depth == 0 || entry.file_type()?.is_symlink() || path.join(Manifest::NAME).exists() {
+            names.push(name + "/");
+        } else {
+            walk(&path, &(name + "/"), depth - 1, names)?;
+        }
+    }
+    Ok(())
+}
