@@ -1,0 +1,138 @@
+//! The setting in which blocks run: a device, the weights on it, and who is watching.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+use latentq_compute::{Device, Gather, Groups, Routes, Tensor, View, Weights};
+
+use crate::{Id, Linear, Model, Vector};
+
+/// What was loaded, and which variant or part of it.
+pub(crate) type Key = (Id, [u64; 2]);
+
+/// Weights on a device. They are loaded on first use and stay until this is dropped.
+#[derive(Default)]
+pub struct Resident {
+    loaded: Mutex<HashMap<Key, Arc<dyn Any + Send + Sync>>>,
+}
+
+impl Resident {
+    /// Drops what was loaded for one projection.
+    pub fn evict(&self, linear: &Linear) {
+        self.loaded.lock().expect("no panic while locked").retain(|(id, _), _| *id != linear.id);
+    }
+}
+
+/// The input of a unit, as the forward pass meets it.
+#[derive(Clone, Copy)]
+pub struct Tap<'a> {
+    /// The unit's first projection.
+    pub linear: Id,
+    /// `[1, tokens, width]`.
+    pub input: View<'a>,
+    /// For routed experts, where the tokens go.
+    pub routes: Option<&'a Routes>,
+}
+
+/// Is shown the input of every unit.
+pub type Observer<'a> = &'a (dyn Fn(Tap) -> Result<()> + Sync);
+
+/// A model on a device.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    /// The model.
+    pub model: &'a Model,
+    /// The device.
+    pub device: &'a Device,
+    /// Where loaded weights are kept. It serves one device at one precision.
+    pub resident: &'a Resident,
+    /// Projections to use in place of the model's own.
+    pub swaps: &'a [(Id, Linear)],
+    /// Who is shown the units' inputs.
+    pub observer: Option<Observer<'a>>,
+}
+
+/// A stack of matrices that is ready to multiply.
+pub(crate) struct Projection {
+    weights: Weights,
+    /// Each matrix's global scale for its inputs, where those are rounded to NVFP4.
+    input_divisors: Option<Vec<f32>>,
+}
+
+impl Projection {
+    pub fn new(device: &Device, weights: Tensor, linear: &Linear, experts: Range<usize>) -> Result<Self> {
+        let divisors = experts.map(|expert| linear.parts_of(expert..expert + 1)[0].input_divisor());
+        let divisors: Vec<_> = divisors.collect::<Result<_>>()?;
+        let module = &linear.parts()[0].module;
+        ensure!(
+            divisors.iter().all(|one| one.is_some() == divisors[0].is_some()),
+            "only some experts beside `{module}` have an input scale"
+        );
+        Ok(Self { weights: device.prepare(weights)?, input_divisors: divisors.into_iter().collect() })
+    }
+
+    pub fn apply(&self, device: &Device, x: View, groups: Option<Groups>) -> Result<Tensor> {
+        let Some(divisors) = &self.input_divisors else { return device.project(x, &self.weights, groups) };
+        let mut x = device.gather(x, Gather { rows: groups.and_then(|groups| groups.sources), ..Gather::default() })?;
+        let matrix_of = |row: usize| groups.map_or(0, |groups| groups.ends.partition_point(|&end| end <= row));
+        let per_row: Vec<_> = (0..x.lines()).map(|row| divisors[matrix_of(row)]).collect();
+        device.round_activations(&mut x, &per_row)?;
+        device.project(x.view(), &self.weights, groups.map(|groups| Groups { sources: None, ..groups }))
+    }
+}
+
+impl<'a> Run<'a> {
+    /// The model as it is stored, unobserved.
+    pub fn new(model: &'a Model, device: &'a Device, resident: &'a Resident) -> Self {
+        Self { model, device, resident, swaps: &[], observer: None }
+    }
+
+    pub(crate) fn keep<T: Any + Send + Sync>(&self, key: Key, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let loaded = || self.resident.loaded.lock().expect("no panic while locked");
+        let known = loaded().get(&key).cloned();
+        if let Some(known) = known {
+            return Ok(known.downcast().expect("one type for each key"));
+        }
+        let new = Arc::new(load()?);
+        loaded().insert(key, new.clone());
+        Ok(new)
+    }
+
+    /// A small tensor of `rows` rows, computed on the host once.
+    pub(crate) fn constant(
+        &self,
+        id: Id,
+        rows: usize,
+        values: impl FnOnce() -> Result<Vec<f32>>,
+    ) -> Result<Arc<Tensor>> {
+        self.keep((id, [rows as u64, 0]), || {
+            let values = values()?;
+            self.device.upload([1, rows, values.len() / rows], &values)
+        })
+    }
+
+    /// A vector as it is stored, cut into `rows` rows.
+    pub(crate) fn vector(&self, vector: &Vector, rows: usize) -> Result<Arc<Tensor>> {
+        self.constant(vector.id, rows, || vector.values())
+    }
+
+    /// The projection that stands in for `linear`, or that one itself.
+    pub(crate) fn resolve<'l>(&'l self, linear: &'l Linear) -> &'l Linear {
+        self.swaps.iter().find(|(id, _)| *id == linear.id).map_or(linear, |(_, replacement)| replacement)
+    }
+
+    pub(crate) fn observe(&self, linear: &Linear, input: View, routes: Option<&Routes>) -> Result<()> {
+        self.observer.map_or(Ok(()), |observer| observer(Tap { linear: linear.id, input, routes }))
+    }
+
+    /// `x` through a single projection.
+    pub(crate) fn project(&self, linear: &Linear, x: View) -> Result<Tensor> {
+        self.observe(linear, x, None)?;
+        let linear = self.resolve(linear);
+        let load = || Projection::new(self.device, linear.load(self.device, &[0])?, linear, 0..1);
+        self.keep((linear.id, [0; 2]), load)?.apply(self.device, x, None)
+    }
+}
