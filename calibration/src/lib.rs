@@ -118,3 +118,11 @@ pub const EVALUATION: &[Document] = &[
     document!("evaluation", "chat", "held-out-conversations"),
     document!("evaluation", "multilingual", "ten-short-pieces"),
 ];
+
+/// The stock recipes: each one's name and its TOML.
+pub const RECIPES: &[(&str, &str)] = &[
+    ("careful", include_str!("../recipes/careful.toml")),
+    ("compact", include_str!("../recipes/compact.toml")),
+    ("mxfp4", include_str!("../recipes/mxfp4.toml")),
+    ("w4a4", include_str!("../recipes/w4a4.toml")),
+];

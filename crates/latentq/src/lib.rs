@@ -1,1 +1,8 @@
-//! Quantization and checkpoint conversion for hybrid language models.
+//! Quantizes, validates and compares hybrid language models.
+//!
+//! The `latentq` program is a thin layer over what is exported here.
+
+pub use latentq_codec::Format;
+pub use latentq_compute::{Device, DeviceChoice, Precision};
+pub use latentq_model::Model;
+pub use latentq_pipeline::*;

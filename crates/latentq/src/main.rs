@@ -1,0 +1,68 @@
+//! The command line: parse, call, print.
+
+mod commands;
+mod console;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{Printout, analyze, eval, inspect, logits, quantize, validate};
+use crate::console::Console;
+
+// Activations are large and short-lived, and the system's allocator would map and fault them in each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Quantizes hybrid language models to block-scaled 4 bits, and says what that cost.
+#[derive(Parser)]
+#[command(version, after_help = "Exit codes: 0 success, 1 a gate or validation failed, 2 could not run.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object and nothing else
+    #[arg(long, global = true, help_heading = "Output")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Inspect(inspect::Arguments),
+    Quantize(Box<quantize::Arguments>),
+    Analyze(analyze::Arguments),
+    Validate(validate::Arguments),
+    Eval(eval::Arguments),
+    Logits(logits::Arguments),
+}
+
+fn run(command: Command, console: &Console) -> anyhow::Result<Printout> {
+    match command {
+        Command::Inspect(arguments) => inspect::run(&arguments, console),
+        Command::Quantize(arguments) => quantize::run(&arguments, console),
+        Command::Analyze(arguments) => analyze::run(&arguments, console),
+        Command::Validate(arguments) => validate::run(&arguments, console),
+        Command::Eval(arguments) => eval::run(&arguments, console),
+        Command::Logits(arguments) => logits::run(&arguments, console),
+    }
+}
+
+fn main() -> ExitCode {
+    let (arguments, console) = (Arguments::parse(), Console::default());
+    let result = run(arguments.command, &console);
+    console.finish(result.is_ok());
+    let printed = result.and_then(|printout| {
+        let text = if arguments.json { printout.json.to_string() } else { printout.text };
+        match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(printout.passed),
+        }
+    });
+    match printed {
+        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Err(error) => {
+            console.say(&format!("error: {error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Takes calibration text through the source model, and keeps what the solver needs of one stage.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use latentq_compute::{Device, Product, Reduction, Routes, Tensor};
+use latentq_model::{Body, Id, Model, Run, Stream, Tap, Unit};
+
+use crate::pass::batches;
+use crate::solver::{Solver, knob};
+
+/// What calibration saw of one unit.
+pub struct Evidence {
+    /// A bank's inputs, `[1, tokens, width]`, or a projection's Hessian.
+    pub seen: Tensor,
+    /// Where a bank's tokens went, if it has routed experts.
+    pub routes: Option<Routes>,
+    /// For a bank, the factor on each token's error.
+    pub importance: Vec<f32>,
+    /// The largest input, if that was asked for.
+    pub amax: Option<f32>,
+    keeps_inputs: bool,
+    tokens: usize,
+}
+
+impl Evidence {
+    fn add(&mut self, device: &Device, tap: Tap) -> Result<()> {
+        let rows = self.tokens..self.tokens + tap.input.lines();
+        self.tokens = rows.end;
+        if let Some(amax) = &mut self.amax {
+            *amax = device.reduce(tap.input, Reduction::Amax)?.into_iter().fold(*amax, f32::max);
+        }
+        if let Some(new) = tap.routes {
+            let routes = self.routes.get_or_insert_with(|| Routes { per_token: new.per_token, ..Routes::default() });
+            routes.experts.extend(&new.experts);
+            routes.weights.extend(&new.weights);
+        }
+        match self.keeps_inputs {
+            true => device.assign(self.seen.view_mut().rows(rows), tap.input),
+            false => device.multiply(self.seen.view_mut(), tap.input.transposed(), tap.input, Product::ADD.symmetric()),
+        }
+    }
+}
+
+/// The evidence on each unit of a stage, by its first projection.
+#[derive(Default)]
+pub struct Findings(HashMap<Id, Evidence>);
+
+impl Findings {
+    pub fn on(&self, unit: &Unit) -> Option<&Evidence> {
+        self.0.get(&unit.linears()[0].id)
+    }
+}
+
+/// Calibration text on its way through the source model.
+pub struct Calibration {
+    streams: Vec<Stream>,
+    tokens: usize,
+    /// Whether to find each unit's largest input.
+    pub measures_amax: bool,
+}
+
+impl Calibration {
+    pub fn new(model: &Model, device: &Device, tokens: &[u32], length: usize) -> Self {
+        Self { streams: batches(model, device, tokens, length), tokens: tokens.len(), measures_amax: false }
+    }
+
+    /// Runs the next stage, watching `units`.
+    pub fn advance(&mut self, run: Run, stage: usize, units: &[&Unit]) -> Result<Findings> {
+        let (device, mut findings) = (run.device, HashMap::new());
+        for unit in units.iter().filter(|unit| Solver::learns_from_text(unit)) {
+            let (seen, keeps_inputs) = match &unit.body {
+                Body::Bank(bank) => (device.blank([1, self.tokens, bank.width()])?, true),
+                Body::Linear(linear) => (device.zeros([1, linear.inputs(), linear.inputs()])?, false),
+            };
+            let (importance, amax) = (Vec::new(), self.measures_amax.then_some(0.0));
+            findings.insert(
+                unit.linears()[0].id,
+                Evidence { seen, routes: None, importance, amax, keeps_inputs, tokens: 0 },
+            );
+        }
+        let findings = Mutex::new(findings);
+        let observer = |tap: Tap| {
+            let mut findings = findings.lock().expect("no panic while locked");
+            findings.get_mut(&tap.linear).map_or(Ok(()), |evidence| evidence.add(device, tap))
+        };
+        self.streams
+            .iter_mut()
+            .try_for_each(|stream| Run { observer: Some(&observer), ..run }.advance(stage, stream))?;
+
+        let mut findings = findings.into_inner().expect("no panic while locked");
+        for evidence in findings.values_mut().filter(|evidence| evidence.keeps_inputs) {
+            evidence.importance = self.importance(device)?;
+        }
+        Ok(Findings(findings))
+    }
+
+    /// Later layers normalize the stream, so an error counts in proportion to the stream that it joins.
+    fn importance(&self, device: &Device) -> Result<Vec<f32>> {
+        let energies = self.streams.iter().map(|stream| device.reduce(stream.hidden(), Reduction::Energy));
+        let energies = energies.collect::<Result<Vec<_>>>()?.concat();
+        let mut sorted = energies.clone();
+        let median = *sorted.select_nth_unstable_by(energies.len() / 2, f32::total_cmp).1;
+        let power = knob("IMP", 0.0);
+        Ok(energies.iter().map(|energy| (median / energy).max(1e-6).min(16.0).powf(power / 2.0)).collect())
+    }
+}

@@ -1,0 +1,152 @@
+//! Turns a plan into files: rounded units as they are solved, and everything else copied beside them.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, anyhow};
+use latentq_checkpoint::manifest::Hashes;
+use latentq_checkpoint::{
+    ConfigFile, DEFAULT_SHARD_BYTES, ShardPlan, Tensor, Writer, input_scale_tensor, packed_specs, side_files,
+};
+use latentq_codec::Format;
+use latentq_export::compressed_tensors::{Scheme, quantization_config};
+use latentq_model::{Inventory, Role, Unit};
+use rayon::prelude::*;
+
+use crate::{Events, Recipe};
+
+/// Takes finished tensors, from any thread.
+pub type Sink<'a> = &'a (dyn Fn(Vec<Tensor>) -> Result<()> + Sync);
+
+/// The units that a plan changes, and their formats.
+pub fn changed<'a>(
+    inventory: &'a Inventory,
+    formats: &'a [Option<Format>],
+) -> impl Iterator<Item = (&'a Unit, Format)> {
+    inventory.units.iter().zip(formats).filter_map(|(unit, format)| Some((unit, (*format)?)))
+}
+
+/// Whether a unit in this format gets a scale for its inputs.
+pub fn has_input_scale(unit: &Unit, format: Format, recipe: &Recipe) -> bool {
+    format == Format::Nvfp4 && recipe.rounds_activations() && crate::solver::Solver::learns_from_text(unit)
+}
+
+/// The source's tensors that no changed unit replaces.
+fn copied<'a>(inventory: &'a Inventory, formats: &[Option<Format>]) -> impl Iterator<Item = &'a Arc<Tensor>> + use<'a> {
+    let replaced =
+        changed(inventory, formats).flat_map(|(unit, _)| unit.matrices()).flat_map(|matrix| matrix.tensors());
+    let replaced: HashSet<_> = replaced.map(Arc::as_ptr).collect();
+    inventory.checkpoint.tensors().filter(move |tensor| !replaced.contains(&Arc::as_ptr(tensor)))
+}
+
+/// Copied tensors by name, so that the source's sharding does not matter, then rounded ones as they are solved.
+pub fn shard_plan(inventory: &Inventory, formats: &[Option<Format>], recipe: &Recipe) -> ShardPlan {
+    let (mut specs, model): (Vec<_>, _) =
+        (copied(inventory, formats).map(|tensor| tensor.spec.clone()).collect(), inventory.scalar());
+    specs.par_sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    for (unit, format) in changed(inventory, formats) {
+        for matrix in unit.matrices() {
+            specs.extend(packed_specs(matrix, format.layout(matrix.columns, model)));
+            specs.extend(has_input_scale(unit, format, recipe).then(|| input_scale_tensor(&matrix.module, 1.0).spec));
+        }
+    }
+    ShardPlan::new(specs, recipe.shard_size.map_or(DEFAULT_SHARD_BYTES, |size| size.0))
+}
+
+/// Copies what is kept, and checks and hashes the whole source, so that a NaN deep in it stops the run early.
+fn copy_and_audit(inventory: &Inventory, formats: &[Option<Format>], writer: &Writer, stop: &AtomicBool) -> Result<()> {
+    const STEP_BYTES: usize = 256 << 20;
+    let (kept, mut tensors): (HashSet<_>, _) =
+        (copied(inventory, formats).map(|tensor| tensor.name()).collect(), inventory.checkpoint.tensors().peekable());
+    while tensors.peek().is_some() && !stop.load(Ordering::Relaxed) {
+        let (mut step, mut bytes) = (Vec::new(), 0);
+        while let Some(tensor) = tensors.next_if(|_| bytes < STEP_BYTES) {
+            bytes += tensor.bytes.len();
+            step.push(tensor);
+        }
+        let audit = |tensor: &&Arc<Tensor>| {
+            tensor.digest();
+            if inventory.role_of(tensor) == Role::Other { None } else { tensor.check_finite().err() }
+        };
+        step.par_iter().find_map_first(audit).map_or(Ok(()), Err)?;
+        step.into_iter().filter(|tensor| kept.contains(tensor.name())).try_for_each(|tensor| writer.write(tensor))?;
+        inventory.checkpoint.release_pages();
+    }
+    Ok(())
+}
+
+fn write_side_files(
+    inventory: &Inventory,
+    formats: &[Option<Format>],
+    recipe: &Recipe,
+    writer: &mut Writer,
+    events: Events,
+) -> Result<()> {
+    let scheme = |(unit, format): (&Unit, &Option<Format>)| match *format {
+        Some(format) => Some(Scheme::new(
+            format.layout(unit.first().columns, inventory.scalar()),
+            has_input_scale(unit, format, recipe),
+        )),
+        None => Scheme::of(unit.first()),
+    };
+    let (checkpoint, schemes) =
+        (&inventory.checkpoint, inventory.units.iter().zip(formats).map(scheme).collect::<Vec<_>>());
+    writer.write_file(
+        ConfigFile::NAME,
+        checkpoint.config.with_quantization(Some(quantization_config(inventory, &schemes)))?.as_bytes(),
+    )?;
+    let (taken, left) = side_files(checkpoint)?;
+    for name in taken {
+        let path = checkpoint.folder.join(&name);
+        writer.write_file(&name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
+    }
+    if !left.is_empty() {
+        events.note(format!("Not copied, as other forms of the weights or linked folders: {}", left.join(", ")));
+    }
+    Ok(())
+}
+
+/// Fills `folder`. Copying, writing and syncing each have a thread, so that they overlap with `solve`.
+pub fn write<T>(
+    inventory: &Inventory,
+    formats: &[Option<Format>],
+    recipe: &Recipe,
+    folder: &Path,
+    events: Events,
+    solve: impl FnOnce(Sink) -> Result<T>,
+) -> Result<(T, Hashes)> {
+    let mut writer = Writer::create(folder, shard_plan(inventory, formats, recipe))?;
+    write_side_files(inventory, formats, recipe, &mut writer, events)?;
+    let (writer, stop) = (&writer, &AtomicBool::new(false));
+    let stopping = |result: Result<()>| result.inspect_err(|_| stop.store(true, Ordering::Relaxed));
+    let result = thread::scope(|scope| {
+        let ((sender, batches), (working, ticks)) = (mpsc::sync_channel::<Vec<Tensor>>(16), mpsc::channel::<()>());
+        let copier = scope.spawn(|| stopping(copy_and_audit(inventory, formats, writer, stop)));
+        let drain =
+            scope.spawn(move || stopping(batches.into_iter().flatten().try_for_each(|tensor| writer.write(&tensor))));
+        let syncer = scope.spawn(move || {
+            while ticks.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
+                stopping(writer.sync())?;
+            }
+            writer.sync()
+        });
+        let solved = solve(&|tensors| {
+            tensors.par_iter().for_each(|tensor| _ = tensor.digest());
+            sender.send(tensors).ok().filter(|()| !stop.load(Ordering::Relaxed)).ok_or_else(|| anyhow!("stopped"))
+        });
+        stop.fetch_or(solved.is_err(), Ordering::Relaxed);
+        drop(sender);
+        let finish = |thread: thread::ScopedJoinHandle<Result<()>>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        let written = finish(copier).and(finish(drain));
+        drop(working);
+        written.and(finish(syncer)).and(solved)
+    })?;
+    Ok((result, writer.hashes()?))
+}

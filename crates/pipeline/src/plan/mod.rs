@@ -1,0 +1,265 @@
+//! Chooses a format for each unit, under the policy, the target's rules and the budget.
+
+mod costs;
+mod knapsack;
+mod overrides;
+mod policy;
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Result, bail, ensure};
+use latentq_checkpoint::manifest::Choice;
+use latentq_codec::Format;
+use latentq_export::Menu;
+use latentq_model::{Inventory, Unit};
+
+use self::costs::Costs;
+pub use self::costs::packed_bytes;
+use self::knapsack::{Frontier, Price};
+use self::policy::{Latitude, Policy};
+use crate::output::shard_plan;
+use crate::{Bytes, Recipe, Sensitivity, inspect};
+
+/// A bulk unit whose KL for each byte is this many times the median keeps 8 bits.
+const OUTLIER_FACTOR: f64 = 4.0;
+
+/// A format for each unit.
+pub struct Plan {
+    /// None keeps the source's bytes.
+    pub formats: Vec<Option<Format>>,
+    pub choices: Vec<Choice>,
+    /// The exact size of the weight files.
+    pub bytes: u64,
+    pub predicted_kl: Option<f64>,
+    /// What the target may not like about it.
+    pub warnings: Vec<String>,
+}
+
+pub struct Planner<'a> {
+    policy: Policy<'a>,
+    size_limit: Option<u64>,
+}
+
+impl<'a> Planner<'a> {
+    /// Fails now on whatever no measurement could fix.
+    pub fn new(inventory: &'a Inventory, recipe: &'a Recipe) -> Result<Self> {
+        let parameters = || inspect::shares(inventory).iter().map(|share| share.parameters).sum::<u64>() as f64;
+        let size_limit = recipe.size.map(|size| size.0).or(recipe.bits.map(|bits| (bits * parameters() / 8.0) as u64));
+        let planner = Self { policy: Policy::new(inventory, recipe)?, size_limit };
+        if let (Some(limit), Some(least)) = (size_limit, planner.least_bytes()?)
+            && least > limit
+        {
+            let (bits, remedy) = (
+                least as f64 * 8.0 / parameters(),
+                if recipe.edge_layers == Some(0) { "" } else { ", or pass --edge-layers 0" },
+            );
+            bail!(
+                "{limit} bytes is too few: the least is {least} bytes ({}, {bits:.3} bits a parameter); raise the budget{remedy}",
+                Bytes(least)
+            );
+        }
+        Ok(planner)
+    }
+
+    fn units(&self) -> &'a [Unit] {
+        &self.policy.inventory.units
+    }
+
+    fn size(&self, formats: &[Option<Format>]) -> u64 {
+        shard_plan(self.policy.inventory, formats, self.policy.recipe).bytes()
+    }
+
+    /// What each unit may be, under each of the target's menus that the request fits.
+    fn latitudes(&self, sensitive: &HashMap<usize, String>) -> Result<Vec<Vec<Latitude>>> {
+        let under = |menu: &Menu| {
+            (0..self.units().len())
+                .map(|at| self.policy.latitude(at, menu, sensitive.get(&at).map(String::as_str)))
+                .collect()
+        };
+        let (fit, unfit): (Vec<Result<_>>, _) =
+            self.policy.rules.menus(self.policy.inventory).iter().map(under).partition(Result::is_ok);
+        // The clearest error is one that does not blame the menu.
+        let unfit = unfit
+            .into_iter()
+            .min_by_key(|result| result.as_ref().is_err_and(|error| error.to_string().contains("beside")));
+        if fit.is_empty() { unfit.into_iter().collect() } else { fit.into_iter().collect() }
+    }
+
+    /// With an allowance for each tensor's line in the header.
+    fn bytes(&self, unit: &Unit, format: Option<Format>) -> u64 {
+        let (name, matrices) = (
+            unit.first().module.len() as u64,
+            unit.linears().iter().map(|linear| linear.parts().len() as u64).sum::<u64>(),
+        );
+        match format {
+            Some(format) => {
+                let tensors = if format == Format::Nvfp4 || format.element().is_integer() { 3 } else { 2 };
+                packed_bytes(unit, format, self.policy.inventory.scalar()) + matrices * tensors * (name + 84)
+            }
+            None => unit.bytes() + matrices * (name + 84),
+        }
+    }
+
+    fn least_bytes(&self) -> Result<Option<u64>> {
+        let smallest = |(unit, latitude): (&Unit, &Latitude)| {
+            latitude.options.iter().copied().min_by_key(|&format| self.bytes(unit, format)).flatten()
+        };
+        let menus = self.latitudes(&HashMap::new())?;
+        let size = |menu: &Vec<Latitude>| self.size(&self.units().iter().zip(menu).map(smallest).collect::<Vec<_>>());
+        Ok(self.size_limit.and_then(|_| menus.iter().map(size).min()))
+    }
+
+    /// The units whose sensitivity bears on the plan or its prediction.
+    pub fn units_to_measure(&self) -> Result<Vec<&'a Unit>> {
+        let menus = self.latitudes(&HashMap::new())?;
+        let may_change = |at: usize| {
+            !self.policy.recipe.uniform && menus.iter().any(|menu| menu[at].options.iter().any(Option::is_some))
+        };
+        Ok(self.units().iter().enumerate().filter(|(at, _)| may_change(*at)).map(|(_, unit)| unit).collect())
+    }
+
+    fn sensitive_units(&self, costs: &Costs) -> HashMap<usize, String> {
+        let bulk = self
+            .units()
+            .iter()
+            .enumerate()
+            .filter(|(_, unit)| self.policy.is_bulk(unit) && !self.policy.recipe.uniform);
+        let mut rates: Vec<_> =
+            bulk.filter_map(|(at, unit)| Some((at, costs.kl(unit, Format::Nvfp4)? / unit.size() as f64))).collect();
+        rates.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let median = rates.get(rates.len() / 2).map_or(0.0, |(_, rate)| *rate);
+        let outliers = rates.into_iter().filter(|(_, rate)| median > 0.0 && *rate > OUTLIER_FACTOR * median);
+        outliers
+            .map(|(at, rate)| (at, format!("sensitive: {:.1} times the median KL per byte", rate / median)))
+            .collect()
+    }
+
+    /// The best formats within one menu, and their price, if any fit the size limit.
+    fn choose(
+        &self,
+        latitudes: &[Latitude],
+        costs: &Costs,
+        kl_limit: Option<f64>,
+    ) -> Result<Option<(Vec<Option<Format>>, Price)>> {
+        let prices = |(unit, latitude): (&Unit, &Latitude)| {
+            let price = |&format| {
+                Ok(Price {
+                    bytes: self.bytes(unit, format),
+                    damage: costs
+                        .damage(unit, format)
+                        .or_else(|error| if latitude.options.len() == 1 { Ok(0.0) } else { Err(error) })?,
+                })
+            };
+            latitude.options.iter().map(price).collect::<Result<Vec<_>>>()
+        };
+        let frontier = Frontier::new(&self.units().iter().zip(latitudes).map(prices).collect::<Result<Vec<_>>>()?);
+        let formats = |at: usize| {
+            frontier
+                .selection(at)
+                .into_iter()
+                .zip(latitudes)
+                .map(|(option, latitude)| latitude.options[option])
+                .collect::<Vec<_>>()
+        };
+        let prices: Vec<_> = frontier.prices().collect();
+        let mut at = prices.len() - 1;
+        // The least damaged point may change nothing at all, which is no plan.
+        if at > 0 && formats(at).iter().all(Option::is_none) && self.size_limit.is_none() {
+            at -= 1;
+        }
+        if let Some(limit) = kl_limit.filter(|_| self.size_limit.is_none()) {
+            at = at.min(prices.partition_point(|price| price.damage > costs.damage_of(limit)));
+        }
+        if let Some(limit) = self.size_limit {
+            // Headers are estimated in the prices, so the exact size decides.
+            let fixed = self.size(&formats(0)).saturating_sub(prices[0].bytes);
+            at = prices.partition_point(|price| price.bytes + fixed <= limit).saturating_sub(1);
+            while let Some(excess) = self.size(&formats(at)).checked_sub(limit).filter(|&excess| excess > 0) {
+                let Some(before) = at.checked_sub(1) else { return Ok(None) };
+                at = before
+                    .min(prices.partition_point(|price| price.bytes + excess <= prices[at].bytes).saturating_sub(1));
+            }
+        }
+        Ok(Some((formats(at), prices[at])))
+    }
+
+    /// `kl_limit` is on the prediction.
+    pub fn plan(&self, sensitivity: Option<&Sensitivity>, kl_limit: Option<f64>) -> Result<Plan> {
+        let costs = Costs::new(sensitivity);
+        // Sensitive layers keep their bits unless the budget cannot pay for that.
+        for sensitive in [self.sensitive_units(&costs), HashMap::new()] {
+            let mut candidates = Vec::new();
+            for latitudes in self.latitudes(&sensitive)? {
+                candidates.extend(
+                    self.choose(&latitudes, &costs, kl_limit)?.map(|(formats, price)| (formats, price, latitudes)),
+                );
+            }
+            let badness = |(formats, price, _): &(Vec<Option<Format>>, Price, _)| match (self.size_limit, kl_limit) {
+                (Some(_), _) => (0, price.damage),
+                (_, Some(limit)) => (usize::from(price.damage > costs.damage_of(limit)), price.bytes as f64),
+                _ => (
+                    formats.iter().filter(|format| format.is_none_or(|format| format.element().bits() > 4)).count(),
+                    price.damage,
+                ),
+            };
+            if let Some((formats, _, latitudes)) =
+                candidates.into_iter().min_by(|a, b| badness(a).partial_cmp(&badness(b)).expect("prices are numbers"))
+            {
+                return self.explain(formats, &latitudes, &costs);
+            }
+        }
+        bail!("no plan fits the budget; raise it")
+    }
+
+    fn explain(&self, formats: Vec<Option<Format>>, latitudes: &[Latitude], costs: &Costs) -> Result<Plan> {
+        let (inventory, pairs) = (self.policy.inventory, || self.units().iter().zip(formats.iter().copied()));
+        let remedy = match self.size_limit {
+            Some(_) => "the source already fits the budget, so lower it",
+            None => "no unit fits the formats that are allowed; see --dry-run with another --format",
+        };
+        let is_quantized =
+            |(unit, format): (&Unit, Option<Format>)| format.is_some() || unit.first().layout().is_some();
+        ensure!(
+            pairs().any(is_quantized),
+            "no tensor of {} would be quantized: {remedy}",
+            inventory.checkpoint.folder.display()
+        );
+
+        let choices = pairs().zip(latitudes).map(|((unit, format), latitude)| {
+            let spent = match format.map(|format| format.element().bits()) {
+                _ if latitude.options.len() == 1 => "",
+                Some(4) => "the budget is better spent elsewhere",
+                Some(_) => "8 bits are worth their bytes here",
+                None => "the budget has room for its source bytes",
+            };
+            let reasons: Vec<_> =
+                [latitude.reason.as_str(), spent].into_iter().filter(|reason| !reason.is_empty()).collect();
+            Choice {
+                unit: unit.name.clone(),
+                layer: unit.layer,
+                role: unit.role.to_string(),
+                format: format.map_or_else(|| unit.first().format_name(), |format| format.to_string()),
+                copied: format.is_none(),
+                bytes: format.map_or_else(|| unit.bytes(), |format| packed_bytes(unit, format, inventory.scalar())),
+                predicted_kl: format.and_then(|format| costs.kl(unit, format)),
+                reason: if reasons.is_empty() { "no other format fits it".into() } else { reasons.join("; ") },
+            }
+        });
+        let mut objections = BTreeMap::<_, Vec<_>>::new();
+        for (unit, format) in pairs().filter_map(|(unit, format)| Some((unit, format?))) {
+            if let Some(objection) = self.policy.rules.objection(inventory, unit, format) {
+                objections.entry(objection.reason).or_default().push(&unit.name);
+            }
+        }
+        Ok(Plan {
+            choices: choices.collect(),
+            bytes: self.size(&formats),
+            predicted_kl: costs.joint_kl(pairs().filter_map(|(unit, format)| Some(costs.kl(unit, format?)))),
+            warnings: objections
+                .into_iter()
+                .map(|(reason, units)| format!("{reason} ({} units, such as `{}`)", units.len(), units[0]))
+                .collect(),
+            formats,
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! The main job: measure, plan, round, write, validate and score.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use latentq_checkpoint::Checkpoint;
+use latentq_checkpoint::manifest::{Choice, Manifest};
+use latentq_codec::Format;
+use latentq_compute::{Device, Precision};
+use latentq_model::{Inventory, Model, Role};
+use serde::Serialize;
+
+use crate::plan::{Plan, Planner};
+use crate::sensitivity::{UnitCosts, predict};
+use crate::staging::Staging;
+use crate::text::{Sample, Texts};
+use crate::{Events, Method, Recipe, Score, Sensitivity, Subject, Validation, canary, compare, output, rounding};
+
+/// How often a plan is made under `--max-kl` before the miss is reported.
+const ATTEMPTS: usize = 3;
+/// A plan aims this far under the limit, since a prediction is rarely exact.
+const KL_MARGIN: f64 = 0.9;
+
+/// What `quantize` did or, in a dry run, would do.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Outcome {
+    /// The model's family.
+    pub family: &'static str,
+    /// The size of the output's weight files.
+    pub bytes: u64,
+    /// The size of the source's.
+    pub source_bytes: u64,
+    /// The output's bits for each parameter.
+    pub bits: f64,
+    /// The measured KL on held-out text, unless nothing was scored.
+    pub kl: Option<f64>,
+    /// The rest of that score.
+    pub score: Option<Score>,
+    /// The KL that sensitivity predicted for the plan.
+    pub predicted_kl: Option<f64>,
+    /// Whether the measured KL is above `--max-kl`.
+    pub missed_max_kl: bool,
+    /// Each unit's format, and the reason.
+    pub plan: Vec<Choice>,
+    /// What was measured of the units, if anything.
+    pub sensitivity: Vec<UnitCosts>,
+    /// Layers taken from an interrupted run.
+    pub reused_layers: usize,
+    /// Experts that no calibration token reached.
+    pub unreached_experts: usize,
+    /// Matrices that fell back to a plain scale search.
+    pub failed_factorizations: usize,
+    /// Tensors that the text model does not use, and that were copied as they are.
+    pub carried_tensors: usize,
+    /// What the target may not like about the plan.
+    pub warnings: Vec<String>,
+    /// Whether the folder was written.
+    pub written: bool,
+}
+
+/// What a calibrated run needs.
+struct Bench<'a> {
+    model: &'a Model,
+    device: Device,
+    texts: Texts,
+}
+
+/// Quantizes the checkpoint in `source` into the new folder `target`.
+pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -> Result<Outcome> {
+    recipe.check()?;
+    let checkpoint = Checkpoint::open(source)?;
+    let subject = match recipe.is_calibrated() || recipe.rule.is_empty() {
+        true => Subject::Known(Box::new(Model::describe(checkpoint)?)),
+        false => Subject::describe(checkpoint)?,
+    };
+    let inventory = subject.inventory();
+    if !recipe.dry_run {
+        Staging::check(target, source, recipe.force)?;
+    }
+    let planner = Planner::new(inventory, recipe)?;
+    let mut sensitivity = recipe.sensitivity.as_deref().map(|path| Sensitivity::read(path, inventory)).transpose()?;
+    let unmeasured = if sensitivity.is_none() { planner.units_to_measure()? } else { Vec::new() };
+
+    let model = subject.model().filter(|_| recipe.is_calibrated() && !(recipe.dry_run && unmeasured.is_empty()));
+    let bench = model.map(|model| {
+        let device = recipe.compute.open(Precision::Fast, events)?;
+        let texts = Texts::read(model, &device, &recipe.data, &recipe.text, recipe.compute.seed.unwrap_or(0), events)?;
+        anyhow::Ok(Bench { model, device, texts })
+    });
+    let bench = bench.transpose()?;
+    if let Some(Bench { model, device, texts }) = bench.as_ref().filter(|_| !unmeasured.is_empty()) {
+        let sample = Sample::new(model, device, &texts.calibration, None);
+        sensitivity = Some(predict(model, device, &sample, Method::Calibrated, &unmeasured, &Format::ALL, events)?);
+    }
+
+    let mut plan = planner.plan(sensitivity.as_ref(), recipe.max_kl.map(|limit| limit * KL_MARGIN))?;
+    let mut outcome = Outcome::default();
+    for attempt in (1..=ATTEMPTS).take_while(|_| !recipe.dry_run) {
+        let staging = Staging::new(target)?;
+        outcome = produce(inventory, bench.as_ref(), &plan, recipe, &staging.folder(), events)?;
+        let miss = outcome.kl.zip(recipe.max_kl).filter(|(kl, limit)| kl > limit);
+        if let (Some((kl, limit)), Some(predicted), true) = (miss, plan.predicted_kl, attempt < ATTEMPTS) {
+            let stricter =
+                planner.plan(sensitivity.as_ref(), Some(predicted * limit / kl * KL_MARGIN.powi(attempt as i32)))?;
+            if stricter.formats != plan.formats {
+                events.note(format!("The KL is {kl:.5}, above the limit of {limit}; planning again"));
+                plan = stricter;
+                continue;
+            }
+        }
+        Staging::check(target, source, recipe.force)?;
+        staging.publish()?;
+        (outcome.missed_max_kl, outcome.written) = (miss.is_some(), true);
+        break;
+    }
+    if let Some(bench) = &bench {
+        events.report_timings(&bench.device);
+    }
+    let parameters: u64 = crate::inspect::shares(inventory).iter().map(|share| share.parameters).sum();
+    Ok(Outcome {
+        family: inventory.family,
+        bytes: plan.bytes,
+        source_bytes: inventory.checkpoint.bytes(),
+        bits: plan.bytes as f64 * 8.0 / parameters as f64,
+        predicted_kl: plan.predicted_kl,
+        plan: plan.choices,
+        sensitivity: sensitivity.map(|found| found.units).unwrap_or_default(),
+        carried_tensors: subject.model().map_or(0, |_| {
+            inventory.checkpoint.tensors().filter(|tensor| inventory.role_of(tensor) == Role::Other).count()
+        }),
+        warnings: plan.warnings,
+        ..outcome
+    })
+}
+
+/// Writes a whole folder, and checks and scores it from its files.
+fn produce(
+    inventory: &Inventory,
+    bench: Option<&Bench>,
+    plan: &Plan,
+    recipe: &Recipe,
+    folder: &Path,
+    events: Events,
+) -> Result<Outcome> {
+    let (calibration, hashes) = output::write(inventory, &plan.formats, recipe, folder, events, |sink| match bench {
+        Some(Bench { model, device, texts }) => {
+            rounding::calibrated(model, device, &texts.calibration, &plan.formats, recipe, sink, events).map(Some)
+        }
+        None => rounding::to_nearest(inventory, &plan.formats, sink, events).map(|()| None),
+    })?;
+    events.start("Validating", 1);
+    let (validation, written) = Validation::of_files(folder, Some(&hashes));
+    ensure!(validation.ok, "the output failed validation and was removed: {}", validation.problems[0]);
+
+    let (mut score, mut canary) = (None, Vec::new());
+    if let Some(Bench { model, device, texts: Texts { held_out, .. } }) = bench {
+        let written = written.as_ref().and_then(Subject::model).context("the output cannot be run")?;
+        let positions =
+            compare([model, written], &device.at(Precision::Exact), &held_out.tokens, held_out.length, events)?;
+        (score, canary) = (
+            Some(Score::new(&positions, held_out.length)),
+            canary::record(&held_out.tokens, &positions, held_out.length),
+        );
+    }
+    let units = || calibration.iter().flat_map(|coverage| coverage.units.values());
+    let outcome = Outcome {
+        kl: score.map(|score| score.kl),
+        score,
+        unreached_experts: units().map(|unit| unit.unreached_experts.len()).sum(),
+        failed_factorizations: units().map(|unit| unit.failed_factorizations).sum(),
+        ..Outcome::default()
+    };
+    let manifest = Manifest {
+        producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
+        source_fingerprint: inventory.checkpoint.fingerprint(),
+        options: recipe.for_manifest(),
+        plan: plan.choices.clone(),
+        calibration,
+        canary,
+        hashes,
+        ..Manifest::default()
+    };
+    manifest.write(folder)?;
+    Ok(outcome)
+}

@@ -1,0 +1,131 @@
+//! Carries perturbed copies of a sample through the model beside the clean one, a stage at a time.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use anyhow::Result;
+use latentq_codec::Format;
+use latentq_compute::{Device, Reduction};
+use latentq_model::{Id, Linear, Model, Resident, Run, Stream, Unit};
+
+use crate::Events;
+use crate::calibrate::{Calibration, Findings};
+use crate::evaluate::{diverge, mean_kl};
+use crate::pass::stream_capacity;
+use crate::solver::Solver;
+use crate::text::Sample;
+
+/// Units to round together, in the order of their stages.
+pub type Trial<'a> = Vec<(&'a Unit, Format)>;
+pub type Swaps = Vec<(Id, Linear)>;
+type Round<'r> = &'r mut dyn FnMut(&Stage, &Unit, Format) -> Result<Swaps>;
+
+/// One stage, with the clean sample on both sides of it.
+pub struct Stage<'a> {
+    pub index: usize,
+    run: Run<'a>,
+    before: &'a Stream,
+    after: &'a Stream,
+    findings: &'a Findings,
+}
+
+impl Stage<'_> {
+    pub fn solver<'s>(&'s self, unit: &'s Unit) -> Result<Solver<'s>> {
+        Solver::new(self.run.model, self.run.device, unit, self.findings.on(unit))
+    }
+
+    /// The energy of the error that `swaps` cause here, relative to each token's own.
+    pub fn error(&self, swaps: &[(Id, Linear)]) -> Result<f64> {
+        let device = self.run.device;
+        let mut stream = self.before.fork(device)?;
+        Run { swaps, ..self.run }.advance(self.index, &mut stream)?;
+        swaps.iter().for_each(|(_, linear)| self.run.resident.evict(linear));
+        let mut difference = device.copy(stream.hidden())?;
+        device.add(difference.view_mut(), -1.0, self.after.hidden())?;
+        let (errors, energies) = (
+            device.reduce(difference.view(), Reduction::Energy)?,
+            device.reduce(self.after.hidden(), Reduction::Energy)?,
+        );
+        Ok(errors
+            .into_iter()
+            .zip(energies)
+            .map(|(error, energy)| f64::from(error) / f64::from(energy).max(1e-30))
+            .sum())
+    }
+}
+
+pub struct Sweep<'a> {
+    pub model: &'a Model,
+    pub device: &'a Device,
+    pub sample: &'a Sample,
+    /// The units that may be solved.
+    pub watched: &'a [&'a Unit],
+    /// Whether solvers get evidence from the sample's training windows.
+    pub calibrates: bool,
+    pub events: Events<'a>,
+}
+
+impl Sweep<'_> {
+    /// The KL of each trial. `round` gives a unit's stand-in, and `visit` sees each stage once.
+    pub fn run(&self, trials: &[Trial], round: Round, visit: &mut dyn FnMut(&Stage) -> Result<()>) -> Result<Vec<f64>> {
+        let waves = trials.chunks((stream_capacity(self.model, self.device) / self.sample.probes.len()).max(8));
+        let stages_of = |trial: &Trial| trial.first().map_or(0, |(unit, _)| self.model.stages() - unit.stage);
+        self.events.start("Measuring sensitivity", trials.iter().map(stages_of).sum());
+        let mut kls = Vec::new();
+        for (index, wave) in waves.enumerate() {
+            kls.extend(self.run_wave(wave, round, &mut |stage| if index == 0 { visit(stage) } else { Ok(()) })?);
+        }
+        Ok(kls)
+    }
+
+    fn run_wave(
+        &self,
+        trials: &[Trial],
+        round: Round,
+        visit: &mut dyn FnMut(&Stage) -> Result<()>,
+    ) -> Result<Vec<f64>> {
+        let (model, device, sample) = (self.model, self.device, self.sample);
+        let mut calibration =
+            self.calibrates.then(|| Calibration::new(model, device, &sample.training, sample.training_length));
+        let mut clean = Stream::new(&sample.probes, sample.length);
+        // Each trial's stream, once it has parted from the clean one, and its swaps in the latest stage.
+        let mut perturbed: Vec<Option<(Stream, Swaps)>> = trials.iter().map(|_| None).collect();
+        for index in 0..model.stages() {
+            let resident = Resident::default();
+            let (run, before) = (Run::new(model, device, &resident), clean.fork(device)?);
+            run.advance(index, &mut clean)?;
+            let watched: Vec<_> = self.watched.iter().copied().filter(|unit| unit.stage == index).collect();
+            let findings =
+                calibration.as_mut().map(|text| text.advance(run, index, &watched)).transpose()?.unwrap_or_default();
+            let (stage, mut rounded) =
+                (Stage { index, run, before: &before, after: &clean, findings: &findings }, HashMap::<_, Swaps>::new());
+            for (trial, perturbed) in trials.iter().zip(&mut perturbed) {
+                let mut swaps = Swaps::new();
+                for &(unit, format) in trial.iter().filter(|(unit, _)| unit.stage == index) {
+                    swaps.extend_from_slice(match rounded.entry((unit.linears()[0].id, format)) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(new) => new.insert(round(&stage, unit, format)?),
+                    });
+                }
+                let stream = match perturbed.take() {
+                    Some((stream, _)) => Some(stream),
+                    None => (!swaps.is_empty()).then(|| before.fork(device)).transpose()?,
+                };
+                let Some(mut stream) = stream else { continue };
+                Run { swaps: &swaps, ..run }.advance(index, &mut stream)?;
+                swaps.iter().for_each(|(_, linear)| resident.evict(linear));
+                swaps.retain(|_| index + 1 == model.stages());
+                *perturbed = Some((stream, swaps));
+                self.events.advance(1);
+            }
+            visit(&stage)?;
+            model.inventory.checkpoint.release_pages();
+        }
+        let head = Resident::default();
+        let run = Run::new(model, device, &head);
+        let others = perturbed
+            .iter()
+            .map(|trial| trial.as_ref().map_or((run, &clean), |(stream, swaps)| (Run { swaps, ..run }, stream)));
+        Ok(diverge((run, &clean), &others.collect::<Vec<_>>())?.iter().map(|positions| mean_kl(positions)).collect())
+    }
+}

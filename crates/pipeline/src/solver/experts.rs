@@ -1,0 +1,288 @@
+//! Solves a bank: each expert from the tokens routed to it, and its down matrix after its gate and up.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use latentq_codec::{Format, Scalar};
+use latentq_compute::{Device, Gather, Product, Reduction, Routes, Tensor, View};
+use latentq_model::blocks::Bank;
+
+use super::feedback::{Problem, solve};
+use super::metric::OutputMetric;
+use super::{Solved, knob};
+
+/// The tokens that one expert sees, and the factor on each.
+#[derive(Clone, Default)]
+struct Share {
+    tokens: Vec<u32>,
+    factors: Vec<f32>,
+}
+
+impl Share {
+    fn energy(&self) -> f32 {
+        self.factors.iter().map(|&factor| f64::from(factor).powi(2)).sum::<f64>() as f32
+    }
+
+    /// How many equally weighted tokens these are worth.
+    fn effective_count(&self) -> f32 {
+        let fourth: f64 = self.factors.iter().map(|&factor| f64::from(factor).powi(4)).sum();
+        if fourth > 0.0 { (f64::from(self.energy()).powi(2) / fourth) as f32 } else { 0.0 }
+    }
+
+    /// The same tokens with squared factors that sum to `total`.
+    fn scaled_to(&self, total: f32) -> Self {
+        let scale = (total / self.energy().max(f32::MIN_POSITIVE)).sqrt();
+        Self { tokens: self.tokens.clone(), factors: self.factors.iter().map(|factor| factor * scale).collect() }
+    }
+
+    /// The weight of a prior that is worth `tokens` tokens.
+    fn prior_weight(&self, tokens: f32) -> f32 {
+        tokens / (tokens + self.effective_count())
+    }
+}
+
+/// Tokens for a batch of experts, equally many for each; the padding has a factor of zero.
+struct Chunk {
+    tokens: Vec<u32>,
+    factors: Vec<f32>,
+}
+
+fn chunks(shares: &[Share], step: usize) -> impl Iterator<Item = Chunk> {
+    let longest = shares.iter().map(|share| share.tokens.len()).max().unwrap_or(0);
+    let step = longest.div_ceil(longest.div_ceil(step).max(1)).max(1).next_multiple_of(32);
+    (0..longest).step_by(step).map(move |start| {
+        fn padded<T: Copy + Default>(all: &[T], span: Range<usize>) -> impl Iterator<Item = T> {
+            span.map(|at| all.get(at).copied().unwrap_or_default())
+        }
+        Chunk {
+            tokens: shares.iter().flat_map(|share| padded(&share.tokens, start..start + step)).collect(),
+            factors: shares.iter().flat_map(|share| padded(&share.factors, start..start + step)).collect(),
+        }
+    })
+}
+
+/// A bank and what calibration saw of it.
+pub struct BankSolver<'a> {
+    device: &'a Device,
+    bank: &'a Bank,
+    /// `[1, tokens, width]`.
+    inputs: View<'a>,
+    shares: Vec<Share>,
+    /// Tokens from all over the text, which stand in for those that an expert may yet be sent.
+    generic: Share,
+    /// The Hessian of all tokens.
+    layer_hessian: Tensor,
+    metric: Option<OutputMetric>,
+    /// Whether to find the largest input of the down matrices.
+    pub measures_amax: bool,
+}
+
+impl<'a> BankSolver<'a> {
+    /// `importance` is a factor on each token's error, and `gram` weighs the directions of the bank's output.
+    pub fn new(
+        device: &'a Device,
+        bank: &'a Bank,
+        inputs: View<'a>,
+        routes: Option<&Routes>,
+        importance: &[f32],
+        gram: Option<Tensor>,
+    ) -> Result<Self> {
+        let all = Share { tokens: (0..importance.len() as u32).collect(), factors: importance.to_vec() };
+        let mut shares = vec![Share::default(); bank.input.count];
+        let power = knob("WPOW", 1.0);
+        match routes {
+            Some(routes) => {
+                for (route, (&expert, weight)) in routes.experts.iter().zip(&routes.weights).enumerate() {
+                    let (share, token) = (&mut shares[expert as usize], route / routes.per_token);
+                    share.tokens.push(token as u32);
+                    share.factors.push(weight.powf(power) * importance[token]);
+                }
+            }
+            None => shares[0] = all.clone(),
+        }
+        let wanted = if routes.is_some() {
+            ((knob("GENERIC", 1.0) * bank.output.inputs() as f32) as usize).min(importance.len())
+        } else {
+            0
+        };
+        // A stride of the golden ratio falls on every position within windows, whatever their length.
+        let tokens: Vec<_> = (1..=wanted)
+            .map(|at| ((at as f64 * 0.618_033_988_749_895).fract() * importance.len() as f64) as u32)
+            .collect();
+        let generic = Share { factors: tokens.iter().map(|&token| importance[token as usize]).collect(), tokens };
+        let metric = gram.map(|gram| OutputMetric::new(device, gram)).transpose()?.flatten();
+        let mut solver = Self {
+            device,
+            bank,
+            inputs,
+            shares,
+            generic,
+            layer_hessian: device.zeros([1; 3])?,
+            metric,
+            measures_amax: false,
+        };
+        solver.layer_hessian = solver.hessians(&[all.scaled_to(1.0)])?;
+        Ok(solver)
+    }
+
+    /// The number of tokens that each expert was sent.
+    pub fn loads(&self) -> Vec<usize> {
+        self.shares.iter().map(|share| share.tokens.len()).collect()
+    }
+
+    /// Rows for each expert in one step of a batch.
+    fn chunk_rows(&self, experts: usize) -> usize {
+        let widths = self.bank.width() + 2 * self.bank.input.outputs();
+        if self.device.is_gpu() {
+            (self.device.working_memory() as usize / 128 / widths / experts).max(256)
+        } else {
+            1024
+        }
+    }
+
+    fn gather(&self, chunk: &Chunk, experts: usize, weighted: bool) -> Result<Tensor> {
+        let [_, tokens, width] = self.inputs.shape();
+        let gather = Gather { rows: Some(&chunk.tokens), columns: None, factors: weighted.then_some(&chunk.factors) };
+        self.device.gather(self.inputs.broadcast([experts, tokens, width]), gather)
+    }
+
+    fn hessians(&self, shares: &[Share]) -> Result<Tensor> {
+        let mut hessians = self.device.zeros([shares.len(), self.inputs.width(), self.inputs.width()])?;
+        for chunk in chunks(shares, self.chunk_rows(shares.len())) {
+            let x = self.gather(&chunk, shares.len(), true)?;
+            self.device.multiply(hessians.view_mut(), x.view().transposed(), x.view(), Product::ADD.symmetric())?;
+        }
+        Ok(hessians)
+    }
+
+    /// Each expert's own Hessian, shrunk toward the layer's as far as its tokens are few.
+    fn input_hessians(&self, experts: &[usize]) -> Result<Tensor> {
+        let (device, width) = (self.device, self.inputs.width());
+        if self.shares.len() == 1 {
+            return device.copy(self.layer_hessian.view());
+        }
+        let priors: Vec<_> = experts
+            .iter()
+            .map(|&expert| self.shares[expert].prior_weight(width as f32 * knob("PRIOR", 0.25)))
+            .collect();
+        let shares: Vec<_> =
+            experts.iter().zip(&priors).map(|(&expert, prior)| self.shares[expert].scaled_to(1.0 - prior)).collect();
+        let mut hessians = self.hessians(&shares)?;
+        let (flat, priors) = ([1, experts.len(), width * width], device.upload([1, experts.len(), 1], &priors)?);
+        device.multiply(
+            hessians.view_mut().reshaped(flat),
+            priors.view(),
+            self.layer_hessian.view().reshaped([1, 1, flat[2]]),
+            Product::ADD.exact(),
+        )?;
+        Ok(hessians)
+    }
+
+    /// Shrinks toward the diagonal, which few tokens estimate far better than the rest.
+    fn shrink(&self, hessians: &mut Tensor, experts: &[usize], strength: f32) -> Result<()> {
+        let width = hessians.width() as f32;
+        let count = |expert: usize| self.shares[expert].effective_count() + width / 4.0;
+        let factors: Vec<_> = experts.iter().map(|&expert| 1.0 + strength * width / count(expert)).collect();
+        self.device.scale(hessians.view_mut().diagonal(), self.device.upload([experts.len(), 1, 1], &factors)?.view())
+    }
+
+    /// Solves some experts together.
+    pub fn solve(&self, experts: &[usize], format: Format, model: Scalar) -> Result<Solved> {
+        let (device, bank) = (self.device, self.bank);
+        let (source, mut hessian) = (bank.input.load(device, experts)?, self.input_hessians(experts)?);
+        self.shrink(&mut hessian, experts, knob("SHRINK_IN", 0.0))?;
+        let mut solved = Solved::new(experts);
+        let mut round = |weights: View, hessian: Tensor, rows: &mut dyn Iterator<Item = usize>| {
+            let solution = solve(device, Problem { weights, hessian, pull: None, metric: None }, format, model)?;
+            solved.failures += solution.failures;
+            anyhow::Ok((solution.pack(device, rows)?, solution.values))
+        };
+        let (packed, whole) = match &bank.basis {
+            None => {
+                let parts = experts.iter().flat_map(|&expert| bank.input.parts_of(expert..expert + 1));
+                let (packed, values) = round(source.view(), hessian, &mut parts.map(|part| part.rows))?;
+                (packed, [source, values])
+            }
+            // Gate and up read different features, but must share a global scale, so they are solved as one matrix
+            // under the sum of their Hessians.
+            Some(basis) => {
+                let neurons = source.width();
+                let mut summed = device.zeros([experts.len(), neurons, neurons])?;
+                for branch in 0..2 {
+                    let features = basis.features(device, branch, experts)?;
+                    let weighted = device.product(features.view(), hessian.view(), Product::ASSIGN.exact())?;
+                    device.multiply(
+                        summed.view_mut(),
+                        weighted.view(),
+                        features.view().transposed(),
+                        Product::ADD.exact(),
+                    )?;
+                }
+                let (packed, values) =
+                    round(source.view(), summed, &mut std::iter::repeat_n(neurons, 2 * experts.len()))?;
+                (packed, [basis.expand(device, source.view(), experts)?, basis.expand(device, values.view(), experts)?])
+            }
+        };
+        solved.linears.push(packed);
+        self.solve_down(solved, whole, format, model)
+    }
+
+    /// Fits the down matrices to what the rounded gate and up give, so that they make up for their errors too.
+    fn solve_down(
+        &self,
+        mut solved: Solved,
+        [source, rounded]: [Tensor; 2],
+        format: Format,
+        model: Scalar,
+    ) -> Result<Solved> {
+        let (device, experts, neurons) = (self.device, solved.experts.clone(), self.bank.output.inputs());
+        let with_prior = |&expert: &usize| {
+            let prior = if self.generic.tokens.is_empty() {
+                0.0
+            } else {
+                self.shares[expert].prior_weight(neurons as f32 * knob("DPRIOR", 0.25))
+            };
+            let (own, generic) = (self.shares[expert].scaled_to(1.0 - prior), self.generic.scaled_to(prior));
+            Share { tokens: [own.tokens, generic.tokens].concat(), factors: [own.factors, generic.factors].concat() }
+        };
+        let (shares, square) = (experts.iter().map(with_prior).collect::<Vec<_>>(), [experts.len(), neurons, neurons]);
+        let (mut hessian, mut drift) = (device.zeros(square)?, device.zeros(square)?);
+        for chunk in chunks(&shares, self.chunk_rows(experts.len())) {
+            let x = self.gather(&chunk, experts.len(), false)?;
+            let activations = |weights: &Tensor| {
+                device.activate(
+                    device.product(x.view(), weights.view().transposed(), Product::ASSIGN)?.view(),
+                    self.bank.activation,
+                )
+            };
+            let (mut missed, mut actual) = (activations(&source)?, activations(&rounded)?);
+            if self.measures_amax {
+                solved.inner_amax =
+                    device.reduce(actual.view(), Reduction::Amax)?.into_iter().fold(solved.inner_amax, f32::max);
+            }
+            device.add(missed.view_mut(), -1.0, actual.view())?;
+            let factors = device.upload([experts.len(), x.shape()[1], 1], &chunk.factors)?;
+            [&mut missed, &mut actual]
+                .into_iter()
+                .try_for_each(|rows| device.scale(rows.view_mut(), factors.view()))?;
+            device.multiply(hessian.view_mut(), actual.view().transposed(), actual.view(), Product::ADD.symmetric())?;
+            device.multiply(drift.view_mut(), actual.view().transposed(), missed.view(), Product::ADD)?;
+        }
+        self.shrink(&mut hessian, &experts, knob("SHRINK_DOWN", 0.0))?;
+        let weights = self.bank.output.load(device, &experts)?;
+        let pull = Some(device.product(
+            drift.view(),
+            weights.view().transposed(),
+            Product::ASSIGN.scaled(knob("PULL", 1.0)),
+        )?);
+        let solution = solve(
+            device,
+            Problem { weights: weights.view(), hessian, pull, metric: self.metric.as_ref() },
+            format,
+            model,
+        )?;
+        solved.failures += solution.failures;
+        solved.linears.push(solution.pack(device, experts.iter().map(|_| self.bank.width()))?);
+        Ok(solved)
+    }
+}

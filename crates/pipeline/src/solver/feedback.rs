@@ -1,0 +1,198 @@
+//! Rounds a stack of matrices with error feedback. It sees matrices and a format, never a model.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use latentq_codec::{Format, Packed, Scalar};
+use latentq_compute::{Cholesky, Device, Gather, Panel, Product, Reduction, Tensor, View};
+use rayon::prelude::*;
+
+use super::knob;
+use super::metric::OutputMetric;
+
+/// Inputs that one kernel call rounds. Between panels, errors pass on through matrix products.
+const PANEL: usize = 64;
+
+/// Minimize `tr(Eᵀ · hessian · E) + 2 · tr(Eᵀ · pull)`, where `E` is the transpose of `weights − rounded`.
+pub struct Problem<'a> {
+    /// `[matrices, outputs, inputs]`.
+    pub weights: View<'a>,
+    /// `[matrices, inputs, inputs]`.
+    pub hessian: Tensor,
+    /// `[matrices, inputs, outputs]`: what the inputs' own errors ask these weights to make up for.
+    pub pull: Option<Tensor>,
+    /// How errors in the outputs are weighed, unless all alike.
+    pub metric: Option<&'a OutputMetric>,
+}
+
+pub struct Solution {
+    /// In the shape of the weights.
+    pub values: Tensor,
+    scales: Tensor,
+    divisors: Vec<f32>,
+    format: Format,
+    model: Scalar,
+    /// Matrices whose Hessian had no factor, and that got a plain scale search.
+    pub failures: usize,
+}
+
+/// The order in which each matrix's inputs are laid out. The last is rounded first.
+struct Order {
+    inputs: Vec<u32>,
+    blocks: Vec<u32>,
+}
+
+impl Order {
+    /// The most active go first, while the most others are left to make up for them. Blocks stay whole.
+    fn new(diagonals: &[f32], size: usize, block: usize) -> Self {
+        let mut order = Self { inputs: Vec::with_capacity(diagonals.len()), blocks: Vec::new() };
+        let mode = knob("ORDER", 1.0);
+        for diagonal in diagonals.chunks(size) {
+            let activity: Vec<f32> = diagonal
+                .chunks(block)
+                .map(|block| if mode == 2.0 { block.iter().copied().fold(0.0, f32::max) } else { block.iter().sum() })
+                .collect();
+            let mut blocks: Vec<_> = (0..activity.len()).collect();
+            if mode > 0.0 {
+                blocks.sort_by(|&a, &b| activity[a].total_cmp(&activity[b]));
+            }
+            for index in blocks {
+                let start = order.inputs.len();
+                order.inputs.extend((index * block..(index + 1) * block).map(|input| input as u32));
+                if mode > 0.0 {
+                    order.inputs[start..].sort_by(|&a, &b| diagonal[a as usize].total_cmp(&diagonal[b as usize]));
+                }
+                order.blocks.push(index as u32);
+            }
+        }
+        order
+    }
+}
+
+/// Transposes `[matrices, ordered, outputs]` back, undoing the order.
+fn restore(device: &Device, x: &Tensor, order: &[u32]) -> Result<Tensor> {
+    let (size, mut places) = (x.shape()[1], vec![0; order.len()]);
+    for (places, order) in places.chunks_mut(size).zip(order.chunks(size)) {
+        (0..).zip(order).for_each(|(place, &index)| places[index as usize] = place);
+    }
+    device.gather(x.view().transposed(), Gather { columns: Some(&places), ..Gather::default() })
+}
+
+/// Factors the Hessians. One that has no factor becomes the identity, and loses its pull.
+fn factor(device: &Device, mut hessian: Tensor, mut pull: Option<&mut Tensor>) -> Result<(Cholesky, usize)> {
+    let cholesky = Cholesky::new(device, hessian.view())?;
+    let failed: Vec<_> =
+        (0..).zip(cholesky.failures(device)?).filter_map(|(matrix, failed)| failed.then_some(matrix)).collect();
+    if failed.is_empty() {
+        return Ok((cholesky, 0));
+    }
+    let (zero, one) = (device.zeros([1; 3])?, device.upload([1; 3], &[1.0])?);
+    for matrix in failed.iter().map(|&matrix| matrix..matrix + 1) {
+        device.assign(hessian.view_mut().matrices(matrix.clone()), zero.view())?;
+        device.assign(hessian.view_mut().matrices(matrix.clone()).diagonal(), one.view())?;
+        pull.iter_mut().try_for_each(|pull| device.assign(pull.view_mut().matrices(matrix.clone()), zero.view()))?;
+    }
+    Ok((Cholesky::new(device, hessian.view())?, failed.len()))
+}
+
+pub fn solve(device: &Device, problem: Problem, format: Format, model: Scalar) -> Result<Solution> {
+    let Problem { weights, mut hessian, pull, metric } = problem;
+    let ([count, outputs, inputs], block) = (weights.shape(), format.block());
+    let largest = device.reduce(weights, Reduction::Amax)?;
+    let divisors: Vec<_> = largest.chunks(outputs).flat_map(|rows| format.divisors(rows, model)).collect();
+
+    let diagonals = device.download(hessian.view().diagonal())?;
+    let share = knob("DAMP", 0.01);
+    let damping: Vec<_> =
+        diagonals.chunks(inputs).map(|diagonal| share * diagonal.iter().sum::<f32>() / inputs as f32).collect();
+    device.add(hessian.view_mut().diagonal(), 1.0, device.upload([count, 1, 1], &damping)?.view())?;
+    let order = Order::new(&diagonals, inputs, block);
+    let in_order = Gather { rows: Some(&order.inputs), ..Gather::default() };
+    let ordered = device.gather(hessian.view(), Gather { columns: Some(&order.inputs), ..in_order })?;
+    drop(hessian);
+    let mut pull = pull.map(|pull| device.gather(pull.view(), in_order)).transpose()?;
+    let (cholesky, failures) = factor(device, ordered, pull.as_mut())?;
+
+    let shape = [count, inputs, outputs];
+    let mut state = State {
+        errors: device.gather(weights.transposed(), in_order)?,
+        carry: pull.map_or_else(|| device.zeros(shape), |pull| cholesky.solve(device, pull.view()))?,
+        rounded: device.blank(shape)?,
+        scales: device.blank([count, inputs / block, outputs])?,
+        divisors: device.upload([count, 1, outputs], &divisors)?,
+    };
+    match metric {
+        Some(metric) => metric.groups().try_for_each(|group| {
+            metric.pass_on(device, &mut state.carry, group.clone())?;
+            state.round(device, cholesky.lower.view(), group, format, model)
+        })?,
+        None => state.round(device, cholesky.lower.view(), 0..outputs, format, model)?,
+    }
+    let (values, scales) =
+        (restore(device, &state.rounded, &order.inputs)?, restore(device, &state.scales, &order.blocks)?);
+    Ok(Solution { values, scales, divisors, format, model, failures })
+}
+
+/// The operands of [`Panel`], for all inputs and outputs.
+struct State {
+    errors: Tensor,
+    carry: Tensor,
+    rounded: Tensor,
+    scales: Tensor,
+    divisors: Tensor,
+}
+
+impl State {
+    fn round(
+        &mut self,
+        device: &Device,
+        lower: View,
+        outputs: Range<usize>,
+        format: Format,
+        model: Scalar,
+    ) -> Result<()> {
+        let (inputs, block, step) = (lower.width(), format.block(), PANEL.max(format.block()));
+        for panel in (0..inputs).step_by(step).rev().map(|start| start..inputs.min(start + step)) {
+            if panel.end < inputs {
+                let shares = lower.rows(panel.end..inputs).columns(panel.clone()).transposed();
+                let errors = self.errors.view().rows(panel.end..inputs).columns(outputs.clone());
+                device.multiply(
+                    self.carry.view_mut().rows(panel.clone()).columns(outputs.clone()),
+                    shares,
+                    errors,
+                    Product::ADD,
+                )?;
+            }
+            let [weights, carry, rounded] = [&mut self.errors, &mut self.carry, &mut self.rounded]
+                .map(|all| all.view_mut().rows(panel.clone()).columns(outputs.clone()));
+            device.round_panel(Panel {
+                rounding: format.rounding(model),
+                factor: lower.rows(panel.clone()).columns(panel.clone()),
+                divisors: self.divisors.view().columns(outputs.clone()),
+                scales: self.scales.view_mut().rows(panel.start / block..panel.end / block).columns(outputs.clone()),
+                weights,
+                carry,
+                rounded,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Solution {
+    /// Cuts all rows into stored matrices with the given numbers of rows.
+    pub fn pack(&self, device: &Device, rows: impl Iterator<Item = usize>) -> Result<Vec<Packed>> {
+        let codes = device.pack(self.format.element(), self.values.view(), self.scales.view(), &self.divisors)?;
+        let scales = device.download(self.scales.view())?;
+        let (row_bytes, row_scales) = (codes.len() / self.divisors.len(), self.scales.width());
+        let spans: Vec<_> = rows.scan(0, |end, rows| Some(std::mem::replace(end, *end + rows)..*end)).collect();
+        let pack = |rows: Range<usize>| {
+            let (codes, scales) = (
+                &codes[rows.start * row_bytes..rows.end * row_bytes],
+                &scales[rows.start * row_scales..rows.end * row_scales],
+            );
+            Packed::new(self.format, self.model, codes.to_vec(), scales, &self.divisors[rows])
+        };
+        Ok(spans.into_par_iter().map(pack).collect())
+    }
+}

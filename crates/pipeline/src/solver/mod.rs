@@ -1,0 +1,173 @@
+//! The solver: from a unit's weights and what calibration saw of its inputs, to packed matrices.
+
+mod experts;
+mod feedback;
+mod metric;
+mod readers;
+
+use anyhow::Result;
+use latentq_codec::{Format, Packed, Scalar};
+use latentq_compute::{Device, Tensor};
+use latentq_model::{Body, Id, Linear, Model, Role, Unit};
+use rayon::prelude::*;
+
+use self::experts::BankSolver;
+use self::feedback::Problem;
+use crate::calibrate::Evidence;
+use crate::nearest;
+
+pub fn knob(name: &str, default: f32) -> f32 {
+    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
+/// The rounded weights of some of a unit's experts. A unit without experts has just expert 0.
+#[derive(Default)]
+pub struct Solved {
+    pub experts: Vec<usize>,
+    /// For each of the unit's projections, the matrices of those experts.
+    pub linears: Vec<Vec<Packed>>,
+    /// Matrices that fell back to a plain scale search.
+    pub failures: usize,
+    /// The largest input of a bank's down matrices, if that was asked for.
+    pub inner_amax: f32,
+}
+
+impl Solved {
+    fn new(experts: &[usize]) -> Self {
+        Self { experts: experts.to_vec(), ..Self::default() }
+    }
+
+    /// The unit's projections with these experts replaced.
+    pub fn into_swaps(batches: Vec<Self>, unit: &Unit) -> Result<Vec<(Id, Linear)>> {
+        let linears = unit.linears();
+        let mut parts: Vec<_> = linears.iter().map(|linear| linear.parts().to_vec()).collect();
+        for batch in batches {
+            for (parts, packed) in parts.iter_mut().zip(batch.linears) {
+                let each = packed.len() / batch.experts.len();
+                for (at, packed) in
+                    batch.experts.iter().flat_map(|expert| expert * each..(expert + 1) * each).zip(packed)
+                {
+                    parts[at] = parts[at].replaced(packed)?;
+                }
+            }
+        }
+        Ok(linears
+            .into_iter()
+            .zip(parts)
+            .map(|(linear, parts)| (linear.id, Linear::new(linear.count, parts)))
+            .collect())
+    }
+}
+
+enum Kind<'a> {
+    Nearest,
+    Linear(&'a Device, &'a Tensor),
+    Bank(&'a Device, Box<BankSolver<'a>>),
+}
+
+/// Rounds one unit, to any format.
+pub struct Solver<'a> {
+    unit: &'a Unit,
+    model: Scalar,
+    kind: Kind<'a>,
+}
+
+impl<'a> Solver<'a> {
+    /// Whether calibration has anything to say about a unit.
+    pub fn learns_from_text(unit: &Unit) -> bool {
+        !matches!(unit.role, Role::Embedding | Role::Head) && unit.pinned.is_none()
+    }
+
+    pub fn nearest(unit: &'a Unit, model: Scalar) -> Self {
+        Self { unit, model, kind: Kind::Nearest }
+    }
+
+    /// Without evidence, it rounds to nearest.
+    pub fn new(model: &Model, device: &'a Device, unit: &'a Unit, evidence: Option<&'a Evidence>) -> Result<Self> {
+        let kind = match (&unit.body, evidence) {
+            (_, None) => Kind::Nearest,
+            (Body::Linear(_), Some(evidence)) => Kind::Linear(device, &evidence.seen),
+            (Body::Bank(bank), Some(evidence)) => {
+                let gram = readers::output_gram(model, device, unit)?;
+                let mut solver = BankSolver::new(
+                    device,
+                    bank,
+                    evidence.seen.view(),
+                    evidence.routes.as_ref(),
+                    &evidence.importance,
+                    gram,
+                )?;
+                solver.measures_amax = evidence.amax.is_some();
+                Kind::Bank(device, Box::new(solver))
+            }
+        };
+        Ok(Self { unit, model: model.inventory.scalar(), kind })
+    }
+
+    /// The number of tokens that each expert was sent, where that is known.
+    pub fn loads(&self) -> Option<Vec<usize>> {
+        if let Kind::Bank(_, solver) = &self.kind { Some(solver.loads()) } else { None }
+    }
+
+    /// All of the unit's experts.
+    pub fn experts(&self) -> Vec<usize> {
+        (0..self.unit.linears()[0].count).collect()
+    }
+
+    /// Solves `experts`, and hands over the results as they come, from any thread.
+    pub fn solve(
+        &self,
+        mut experts: Vec<usize>,
+        format: Format,
+        deliver: &(dyn Fn(Solved) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let weights = self.unit.size() / self.unit.linears()[0].count;
+        match &self.kind {
+            Kind::Nearest => experts.chunks(((1 << 26) / weights).max(1)).try_for_each(|experts| {
+                let linears = self
+                    .unit
+                    .linears()
+                    .into_iter()
+                    .map(|linear| nearest::round_experts(linear, experts, format, self.model));
+                deliver(Solved { linears: linears.collect::<Result<_>>()?, ..Solved::new(experts) })
+            }),
+            Kind::Linear(device, hessian) => {
+                let (linear, hessian) = (self.unit.linears()[0], device.copy(hessian.view())?);
+                let weights = linear.load(device, &[0])?;
+                let solution = feedback::solve(
+                    device,
+                    Problem { weights: weights.view(), hessian, pull: None, metric: None },
+                    format,
+                    self.model,
+                )?;
+                let linears = vec![solution.pack(device, linear.parts().iter().map(|part| part.rows))?];
+                deliver(Solved { linears, failures: solution.failures, ..Solved::new(&[0]) })
+            }
+            Kind::Bank(device, solver) => {
+                // Experts of like load share a batch, so that little of it is padding.
+                let loads = solver.loads();
+                experts.sort_by_key(|&expert| std::cmp::Reverse(loads[expert]));
+                let solve = |experts: &[usize]| deliver(solver.solve(experts, format, self.model)?);
+                let squares: usize = self.unit.linears().iter().map(|linear| linear.inputs().pow(2)).sum();
+                let fitting =
+                    (device.working_memory() as usize / 8 / (size_of::<f32>() * (3 * squares + 5 * weights))).max(1);
+                match device.is_gpu() {
+                    true => experts.chunks(experts.len().div_ceil(experts.len().div_ceil(fitting))).try_for_each(solve),
+                    false => experts
+                        .chunks(fitting.max(rayon::current_num_threads().min(4 * fitting)))
+                        .try_for_each(|wave| wave.par_chunks(1).with_max_len(1).try_for_each(solve)),
+                }
+            }
+        }
+    }
+
+    /// Solves `experts` and gives the projections to run in the unit's place.
+    pub fn swaps(&self, experts: Vec<usize>, format: Format) -> Result<Vec<(Id, Linear)>> {
+        let batches = std::sync::Mutex::new(Vec::new());
+        self.solve(experts, format, &|solved| {
+            batches.lock().expect("no panic while locked").push(solved);
+            Ok(())
+        })?;
+        Solved::into_swaps(batches.into_inner().expect("no panic while locked"), self.unit)
+    }
+}

@@ -1,0 +1,153 @@
+//! Which text a job reads, and how much of it by default.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use latentq_calibration::{CORPUS, Document, EVALUATION};
+use latentq_compute::Device;
+use latentq_model::Model;
+use latentq_text::{Source, Tokenizer, Windows};
+
+use crate::{CalibrationOptions, Events};
+
+/// A default amount of text: `work` multiplications' worth on a CPU, within bounds.
+struct Amount {
+    work: f64,
+    cpu_tokens: [usize; 2],
+    gpu_tokens: usize,
+}
+
+const CALIBRATION: Amount = Amount { work: 7e12, cpu_tokens: [16_384, 65_536], gpu_tokens: 262_144 };
+const FINAL_SCORE: Amount = Amount { work: 9e11, cpu_tokens: [2048, 8192], gpu_tokens: 8192 };
+const EVALUATION_TEXT: Amount = Amount { work: 3.6e12, cpu_tokens: [8192, 16_384], gpu_tokens: 16_384 };
+const SENSITIVITY: Amount = Amount { work: 1e11, cpu_tokens: [512, 4096], gpu_tokens: 4096 };
+
+const SHORT_WINDOW: usize = 512;
+const LONG_WINDOW: usize = 2048;
+/// Many short sequences vary less than a few long ones.
+const SAMPLE_LENGTH: usize = 128;
+
+impl Amount {
+    fn tokens(&self, model: &Model, device: &Device) -> usize {
+        let affordable = 1 << (self.work / model.active_weights() as f64).log2().max(0.0) as u32;
+        if device.is_gpu() { self.gpu_tokens } else { usize::clamp(affordable, self.cpu_tokens[0], self.cpu_tokens[1]) }
+    }
+}
+
+fn sources(files: &[PathBuf], built_in: &'static [Document]) -> Vec<Source> {
+    if files.is_empty() { vec![Source::BuiltIn(built_in)] } else { files.iter().cloned().map(Source::File).collect() }
+}
+
+fn announce(purpose: &str, sources: &[Source], windows: &Windows, asked: Option<usize>, events: Events) {
+    let names: Vec<_> = sources.iter().map(Source::to_string).collect();
+    let short = asked
+        .filter(|&asked| asked > windows.count())
+        .map(|asked| format!(", which has fewer than the {asked} asked for"));
+    let (count, length) = (windows.count(), windows.length);
+    events.note(format!(
+        "{purpose}: {count} windows of {length} tokens from {}{}",
+        names.join(" and "),
+        short.unwrap_or_default()
+    ));
+}
+
+/// The windows that `eval` scores: of the files or, with none, of the built-in evaluation text.
+pub fn evaluation_windows(
+    model: &Model,
+    device: &Device,
+    files: &[PathBuf],
+    [count, length]: [Option<usize>; 2],
+    seed: u64,
+    events: Events,
+) -> Result<Windows> {
+    let (tokenizer, sources) = (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(files, EVALUATION));
+    let length = length.unwrap_or(SHORT_WINDOW);
+    ensure!(length > 1, "--length must be at least 2, so that there is a next token to predict");
+    let windows = Windows::read(
+        &tokenizer,
+        &sources,
+        count.unwrap_or(EVALUATION_TEXT.tokens(model, device).div_ceil(length)),
+        length,
+        seed,
+    )?;
+    announce("Evaluation", &sources, &windows, count, events);
+    Ok(windows)
+}
+
+/// The text of a calibrated run.
+pub struct Texts {
+    pub calibration: Windows,
+    /// For the final score. Calibration has not seen it.
+    pub held_out: Windows,
+}
+
+impl Texts {
+    /// Without `scoring` files, the score is taken on what follows the calibration windows, or on the built-in text.
+    pub fn read(
+        model: &Model,
+        device: &Device,
+        options: &CalibrationOptions,
+        scoring: &[PathBuf],
+        seed: u64,
+        events: Events,
+    ) -> Result<Self> {
+        let (tokenizer, sources) =
+            (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(&options.calibration, CORPUS));
+        let length = options.length.unwrap_or(if device.is_gpu() { LONG_WINDOW } else { SHORT_WINDOW });
+        ensure!(length > 1 && options.windows != Some(0), "--length must be at least 2, and --windows at least 1");
+        let count = options.windows.unwrap_or(CALIBRATION.tokens(model, device).div_ceil(length));
+        let score_tokens = FINAL_SCORE.tokens(model, device);
+        let spare =
+            if scoring.is_empty() && !options.calibration.is_empty() { score_tokens.div_ceil(length) } else { 0 };
+
+        let mut calibration = Windows::read(&tokenizer, &sources, count.saturating_add(spare), length, seed)?;
+        let kept = count.min(calibration.count());
+        let rest = Windows {
+            length,
+            tokens: calibration.tokens.split_off(kept * length),
+            origins: calibration.origins.split_off(kept),
+        };
+        announce("Calibration", &sources, &calibration, options.windows, events);
+        if spare > 0 && rest.count() == spare {
+            announce("Score", &sources, &rest, None, events);
+            return Ok(Self { calibration, held_out: rest });
+        }
+        let sources = self::sources(scoring, EVALUATION);
+        let held_out = Windows::read(&tokenizer, &sources, score_tokens / SHORT_WINDOW, SHORT_WINDOW, 0)?;
+        announce("Score", &sources, &held_out, None, events);
+        Ok(Self { calibration, held_out })
+    }
+}
+
+/// Calibration text divided between probing a model and a trial of the solver.
+pub struct Sample {
+    /// Short sequences from all over the text.
+    pub probes: Vec<u32>,
+    pub length: usize,
+    /// Whole windows that the probes are not from, where there is enough text.
+    pub training: Vec<u32>,
+    pub training_length: usize,
+}
+
+impl Sample {
+    pub fn new(model: &Model, device: &Device, windows: &Windows, tokens: Option<usize>) -> Self {
+        let (length, count) = (windows.length.min(SAMPLE_LENGTH), windows.count());
+        let wanted = tokens.unwrap_or_else(|| SENSITIVITY.tokens(model, device)).div_ceil(length);
+        // Every fourth window trains the solver, and the others are cut up for probes.
+        let share = |training: bool| {
+            windows
+                .tokens
+                .chunks(windows.length)
+                .enumerate()
+                .filter(move |(at, _)| (at % 4 == 0) == training || count == 1)
+        };
+        let pieces: Vec<_> = share(false).flat_map(|(_, window)| window.chunks_exact(length)).collect();
+        let wanted = wanted.clamp(1, pieces.len());
+        Self {
+            probes: (0..wanted).flat_map(|at| pieces[(2 * at + 1) * pieces.len() / (2 * wanted)]).copied().collect(),
+            training: share(true).flat_map(|(_, window)| window).copied().collect(),
+            training_length: windows.length,
+            length,
+        }
+    }
+}
