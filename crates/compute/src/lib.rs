@@ -12,7 +12,7 @@ mod tensor;
 
 pub use backend::Backend;
 pub use cholesky::Cholesky;
-pub use cuda::compile::compile as compile_kernels;
+pub use cuda::compile::{compile as compile_kernels, is_available as can_compile_kernels};
 pub use device::{Device, DeviceChoice, Precision};
 pub use operands::{
     Activation, Divergence, Function, Gather, Groups, Panel, Product, Reduction, Routes, Scan, Selection, Update,

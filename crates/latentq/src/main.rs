@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     console.finish(result.is_ok());
     let printed = result.and_then(|printout| {
         let text = if arguments.json { printout.json.to_string() } else { printout.text };
-        match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        match std::io::stdout().write_all(format!("{}\n", text.trim_end()).as_bytes()) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(printout.passed),
         }

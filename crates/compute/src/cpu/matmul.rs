@@ -7,7 +7,7 @@ use faer::{Accum, Mat, MatMut, MatRef, Par};
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, CowArray, Ix2, s};
 use rayon::prelude::*;
 
-use super::amx::{Amx, Tiles};
+use super::bf16::{Bf16, Tiles};
 use super::host::blank;
 use crate::{Groups, Product, Tensor, View, ViewMut, Weights};
 
@@ -58,7 +58,7 @@ fn tiled_gemm(out: ArrayViewMut2<f32>, a: ArrayView2<f32>, b: ArrayView2<f32>, p
     });
 }
 
-fn tiled_amx(out: ArrayViewMut2<f32>, a: &Tiles, b: &Tiles, product: Product) {
+fn tiled_bf16(out: ArrayViewMut2<f32>, a: &Tiles, b: &Tiles, product: Product) {
     for_each_tile(out, if product.symmetric { SYMMETRIC_TILE } else { TILE }, |row, column, tile| {
         if !product.symmetric || column <= row {
             a.multiply(row, b, column, tile, product);
@@ -75,13 +75,13 @@ fn mirror_lower(mut out: ArrayViewMut2<f32>) {
     }
 }
 
-pub fn multiply(amx: Option<Amx>, out: ViewMut, a: View, b: View, product: Product) {
+pub fn multiply(bf16: Option<Bf16>, out: ViewMut, a: View, b: View, product: Product) {
     let (a, b) = Product::operands(&out, a, b);
     let (a, b) = (a.array(), b.array());
     out.array().outer_iter_mut().into_par_iter().enumerate().for_each(|(index, mut out)| {
         let (a, b) = (a.index_axis(Axis(0), index), b.index_axis(Axis(0), index));
-        match amx {
-            Some(amx) => tiled_amx(out.view_mut(), &amx.left(a, None), &amx.right(b), product),
+        match bf16 {
+            Some(bf16) => tiled_bf16(out.view_mut(), &bf16.left(a, None), &bf16.right(b), product),
             None => tiled_gemm(out.view_mut(), a, b, product),
         }
         if product.symmetric {
@@ -92,15 +92,15 @@ pub fn multiply(amx: Option<Amx>, out: ViewMut, a: View, b: View, product: Produ
 
 enum Prepared {
     Plain(Tensor),
-    Tiled(Amx, Vec<Tiles>),
+    Tiled(Bf16, Vec<Tiles>),
 }
 
-pub fn prepare(amx: Option<Amx>, weights: Tensor) -> Weights {
+pub fn prepare(bf16: Option<Bf16>, weights: Tensor) -> Weights {
     let shape = weights.shape;
-    let form = match amx {
-        Some(amx) => Prepared::Tiled(
-            amx,
-            weights.view().array().outer_iter().into_par_iter().map(|one| amx.right(one.t())).collect(),
+    let form = match bf16 {
+        Some(bf16) => Prepared::Tiled(
+            bf16,
+            weights.view().array().outer_iter().into_par_iter().map(|one| bf16.right(one.t())).collect(),
         ),
         None => Prepared::Plain(weights),
     };
@@ -131,7 +131,7 @@ pub fn project(x: View, weights: &Weights, groups: Option<Groups>) -> Tensor {
             None => (x.slice(s![rows, ..]), None),
         };
         match prepared {
-            Prepared::Tiled(amx, tiles) => tiled_amx(out, &amx.left(x, picks), &tiles[matrix], Product::ASSIGN),
+            Prepared::Tiled(bf16, tiles) => tiled_bf16(out, &bf16.left(x, picks), &tiles[matrix], Product::ASSIGN),
             Prepared::Plain(weights) => {
                 let weights = weights.view().array().index_axis_move(Axis(0), matrix);
                 tiled_gemm(out, pick_rows(x, picks).view(), weights.t(), Product::ASSIGN);

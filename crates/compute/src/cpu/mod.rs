@@ -1,11 +1,8 @@
-//! The CPU back end: rayon over fixed tiles, faer or AMX for products, and loops that vectorize at run time.
+//! The CPU back end: rayon over fixed tiles, faer or BF16 tiles for products, and loops that vectorize at run time.
 
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-mod amx;
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-#[path = "no_amx.rs"]
-mod amx;
 mod attention;
+#[cfg_attr(not(target_arch = "x86_64"), path = "bf16/absent.rs")]
+mod bf16;
 mod elementwise;
 mod host;
 mod math;
@@ -18,7 +15,7 @@ mod scan;
 use anyhow::Result;
 use latentq_codec::{Element, Stored};
 
-use self::amx::Amx;
+use self::bf16::Bf16;
 use crate::{
     Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Routes, Scan,
     Selection, Shape, Tensor, Update, View, ViewMut, Weights,
@@ -26,13 +23,13 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Cpu {
-    /// The matrix unit, where there is one and the precision allows it.
-    amx: Option<Amx>,
+    /// BF16 products, where the processor has them and the precision allows them.
+    bf16: Option<Bf16>,
 }
 
 impl Cpu {
     pub fn new(precision: Precision) -> Self {
-        Self { amx: (precision == Precision::Fast).then(Amx::detect).flatten() }
+        Self { bf16: (precision == Precision::Fast).then(Bf16::detect).flatten() }
     }
 }
 
@@ -49,8 +46,8 @@ fn instruction_set() -> &'static str {
 
 impl Backend for Cpu {
     fn describe(&self) -> String {
-        let amx = if self.amx.is_some() { " and AMX" } else { "" };
-        format!("cpu ({} threads, {}{amx})", rayon::current_num_threads(), instruction_set())
+        let bf16 = self.bf16.map(|unit| format!(" and {}", unit.name())).unwrap_or_default();
+        format!("cpu ({} threads, {}{bf16})", rayon::current_num_threads(), instruction_set())
     }
 
     fn is_gpu(&self) -> bool {
@@ -82,7 +79,7 @@ impl Backend for Cpu {
     }
 
     fn prepare(&self, weights: Tensor) -> Result<Weights> {
-        Ok(matmul::prepare(self.amx, weights))
+        Ok(matmul::prepare(self.bf16, weights))
     }
 
     fn project(&self, x: View, weights: &Weights, groups: Option<Groups>) -> Result<Tensor> {
@@ -90,7 +87,7 @@ impl Backend for Cpu {
     }
 
     fn multiply(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()> {
-        matmul::multiply(self.amx.filter(|_| !product.exact), out, a, b, product);
+        matmul::multiply(self.bf16.filter(|_| !product.exact), out, a, b, product);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use cudarc::nvrtc::{result as nvrtc, sys};
 use latentq_kernels::Source;
 
@@ -39,14 +39,17 @@ fn store(path: &Path, code: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// Whether NVRTC is installed.
+pub fn is_available() -> bool {
+    // SAFETY: this only tries to load the library.
+    unsafe { sys::is_culib_present() }
+}
+
 /// Machine code for a compute capability such as 90. It needs NVRTC, but no GPU.
 ///
 /// PTX would be simpler, but a driver that is older than NVRTC rejects it.
 pub fn compile(source: Source, capability: i32) -> Result<Vec<u8>> {
-    // SAFETY: this only tries to load the library.
-    if !unsafe { sys::is_culib_present() } {
-        bail!("NVRTC was not found; install CUDA 12 or 13 and put its libraries on LD_LIBRARY_PATH");
-    }
+    ensure!(is_available(), "NVRTC was not found; install CUDA 12 or 13 and put its libraries on LD_LIBRARY_PATH");
     let text = CString::new(source.text())?;
     let program = nvrtc::create_program(&text, None)?;
     // SAFETY: the program lives until the last call, and the buffer has the size that NVRTC asks for.

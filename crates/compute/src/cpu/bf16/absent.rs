@@ -1,17 +1,21 @@
-//! Where AMX cannot exist, its types have no values and every product goes to faer.
+//! Where x86's BF16 instructions cannot exist, these types have no values and every product goes to faer.
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use crate::Product;
 
 #[derive(Clone, Copy)]
-pub enum Amx {}
+pub enum Bf16 {}
 
 pub enum Tiles {}
 
-impl Amx {
+impl Bf16 {
     pub fn detect() -> Option<Self> {
         None
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {}
     }
 
     pub fn left(self, _: ArrayView2<f32>, _: Option<&[u32]>) -> Tiles {

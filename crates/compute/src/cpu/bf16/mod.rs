@@ -1,17 +1,20 @@
-//! BF16 products on Intel's matrix unit, which no Rust GEMM library drives and which is several times faster.
+//! BF16 products with AVX-512 or AMX, which no Rust GEMM library drives and which are twice as fast or more.
 
-use std::arch::asm;
+mod amx;
+mod avx512;
+
 use std::arch::x86_64::*;
-use std::sync::LazyLock;
 
 use ndarray::{ArrayView2, ArrayViewMut2, s};
 use rayon::prelude::*;
 
 use crate::Product;
 
-/// Proof that this processor has AMX and that this process may use it.
+/// Proof that this processor multiplies BF16.
 #[derive(Clone, Copy)]
-pub struct Amx(());
+pub struct Bf16 {
+    has_amx: bool,
+}
 
 /// Sixteen rows of sixteen pairs of BF16 values.
 type Tile = [__m512i; 16];
@@ -24,20 +27,17 @@ const PASS: usize = 16;
 pub struct Tiles {
     steps: Vec<[Tile; 2]>,
     depth: usize,
+    unit: Bf16,
 }
 
-impl Amx {
+impl Bf16 {
     pub fn detect() -> Option<Self> {
-        static USABLE: LazyLock<bool> = LazyLock::new(|| {
-            const BF16_AND_TILES: u32 = 1 << 22 | 1 << 24;
-            const REQUEST_PERMISSION: libc::c_long = 0x1023;
-            const TILE_DATA: libc::c_long = 18;
-            is_x86_feature_detected!("avx512bf16")
-                && __cpuid_count(7, 0).edx & BF16_AND_TILES == BF16_AND_TILES
-                // SAFETY: this request takes no pointers; it only lets the kernel save tile registers for us.
-                && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0
-        });
-        USABLE.then_some(Self(()))
+        let converts = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16");
+        converts.then(|| Self { has_amx: amx::is_usable() })
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.has_amx { "AMX" } else { "BF16" }
     }
 
     /// Readies `[rows, depth]`, or the rows of it that `picks` names.
@@ -72,7 +72,7 @@ impl Amx {
         });
         // SAFETY: the loop above wrote each of the first `count` steps.
         unsafe { steps.set_len(count) };
-        Tiles { steps, depth }
+        Tiles { steps, depth, unit: self }
     }
 }
 
@@ -128,6 +128,9 @@ fn transpose(tile: &mut Tile) {
     }
 }
 
+/// Sets or adds to 32 rows of 32 values, `stride` values apart, which the caller must be free to write.
+type Kernel = unsafe fn(a: &[[Tile; 2]], b: &[[Tile; 2]], out: *mut f32, stride: usize, accumulate: bool);
+
 #[repr(C, align(64))]
 struct Sums([[f32; STEP]; STEP]);
 
@@ -141,7 +144,7 @@ impl Tiles {
         assert!(self.depth == right.depth && row % STEP == 0 && column % STEP == 0);
         let (rows, columns) = out.dim();
         let mut sums = Sums([[0.0; STEP]; STEP]);
-        configure_tiles();
+        let multiply_strips = if self.unit.has_amx { amx::start() } else { avx512::multiply_strips };
         for pass in (0..self.depth).step_by(PASS) {
             let (steps, accumulate) = (pass..self.depth.min(pass + PASS), product.accumulate || pass > 0);
             for (top, first) in
@@ -163,48 +166,5 @@ impl Tiles {
                 }
             }
         }
-    }
-}
-
-/// Makes all eight of this thread's tile registers 16 rows of 64 bytes.
-fn configure_tiles() {
-    let mut config = [0u8; 64];
-    config[0] = 1;
-    for tile in 0..8 {
-        (config[16 + 2 * tile], config[48 + tile]) = (64, 16);
-    }
-    // SAFETY: only `Tiles` calls this, and they exist only where `Amx` does. The compiler never uses these registers.
-    unsafe { asm!("ldtilecfg [{}]", in(reg) config.as_ptr(), options(nostack, readonly)) };
-}
-
-/// # Safety
-/// `out` must be 32 writable rows of 32 values, `stride` values apart, and the tiles must be configured.
-#[inline(always)]
-unsafe fn multiply_strips(a: &[[Tile; 2]], b: &[[Tile; 2]], out: *mut f32, stride: usize, accumulate: bool) {
-    // SAFETY: each load reads a whole tile of a slice, and the caller vouches for `out`.
-    unsafe {
-        let (lower, stride) = (out.add(16 * stride), stride * size_of::<f32>());
-        if accumulate {
-            asm!(
-                "tileloadd tmm0, [{0} + {2}]", "tileloadd tmm1, [{0} + {2} + 64]",
-                "tileloadd tmm2, [{1} + {2}]", "tileloadd tmm3, [{1} + {2} + 64]",
-                in(reg) out, in(reg) lower, in(reg) stride, options(nostack, readonly),
-            );
-        } else {
-            asm!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3", options(nostack, nomem));
-        }
-        for (a, b) in a.iter().zip(b) {
-            asm!(
-                "tileloadd tmm4, [{0} + {2}]", "tileloaddt1 tmm6, [{1} + {2}]", "tdpbf16ps tmm0, tmm4, tmm6",
-                "tileloaddt1 tmm7, [{1} + {2} + 1024]", "tdpbf16ps tmm1, tmm4, tmm7",
-                "tileloadd tmm5, [{0} + {2} + 1024]", "tdpbf16ps tmm2, tmm5, tmm6", "tdpbf16ps tmm3, tmm5, tmm7",
-                in(reg) a.as_ptr(), in(reg) b.as_ptr(), in(reg) 64usize, options(nostack, readonly),
-            );
-        }
-        asm!(
-            "tilestored [{0} + {2}], tmm0", "tilestored [{0} + {2} + 64], tmm1",
-            "tilestored [{1} + {2}], tmm2", "tilestored [{1} + {2} + 64], tmm3",
-            in(reg) out, in(reg) lower, in(reg) stride, options(nostack),
-        );
     }
 }

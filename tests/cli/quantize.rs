@@ -1,0 +1,144 @@
+//! What the main job writes.
+
+use serde_json::Value;
+
+use crate::support::{QUICK, Scratch, fixtures, number};
+
+pub fn formats_of(outcome: &Value, role: &str) -> Vec<String> {
+    let choices = outcome["plan"].as_array().unwrap().iter().filter(|choice| choice["role"] == role);
+    choices.map(|choice| choice["format"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn the_default_rounds_experts_and_keeps_the_edges_higher() {
+    let scratch = Scratch::with("k3-nano");
+    let outcome = scratch.json(&format!("quantize model -o out {QUICK}"));
+    assert_eq!(formats_of(&outcome, "experts"), ["int8", "nvfp4", "nvfp4", "int8"]);
+    assert_eq!(number(&outcome["bytes"]), scratch.read("out/model.safetensors").len() as f64);
+    assert!((1e-4..0.02).contains(&number(&outcome["kl"])) && outcome["reused_layers"] == 0);
+    let (source, written) = (scratch.tensors("model"), scratch.tensors("out"));
+    for (name, tensor) in source {
+        assert_eq!(written.get(&name), (!name.contains(".experts.")).then_some(&tensor), "{name}");
+    }
+}
+
+#[test]
+fn every_tensor_and_side_file_is_accounted_for() {
+    for name in fixtures() {
+        let scratch = Scratch::with(&name);
+        scratch.write("model/preprocessor_config.json", "{}");
+        scratch.write("model/pytorch_model.bin", "never read");
+        scratch.json("quantize model -o out --method nearest --uniform --shard-size 300kB");
+        let (source, written) = (scratch.tensors("model"), scratch.tensors("out"));
+        for (tensor_name, tensor) in &source {
+            let is_bulk = !tensor_name.starts_with("mtp.")
+                && ["experts.", "mlp.", "mixer.up", "mixer.down", "put_linear"]
+                    .iter()
+                    .any(|part| tensor_name.contains(part));
+            assert!(written.get(tensor_name).map_or(is_bulk, |copy| copy == tensor), "{tensor_name} of {name}");
+        }
+        assert_eq!(scratch.json("inspect out")["parameters"], scratch.json("inspect model")["parameters"], "{name}");
+        assert_eq!(scratch.read("out/preprocessor_config.json"), b"{}");
+        assert!(!scratch.path("out/pytorch_model.bin").exists());
+    }
+}
+
+#[test]
+fn only_the_quantization_entry_of_the_config_changes() {
+    let scratch = Scratch::with("qwen3-5-moe");
+    scratch.json("quantize model -o out --method nearest");
+    let mut config = scratch.read_json("out/config.json");
+    let quantization = config.as_object_mut().unwrap().remove("quantization_config").unwrap();
+    assert_eq!(config, scratch.read_json("model/config.json"));
+    assert!(
+        ["mtp", "visual", "in_proj_qkv", "lm_head"]
+            .iter()
+            .all(|word| quantization["ignore"].to_string().contains(word))
+    );
+}
+
+#[test]
+fn bytes_do_not_depend_on_the_number_of_threads() {
+    for name in ["k3-nano", "nemotron-3-super", "llama"] {
+        let scratch = Scratch::with(name);
+        for threads in [1, 5] {
+            scratch.json(&format!("quantize model -o out{threads} --edge-layers 0 --threads {threads} {QUICK}"));
+        }
+        assert_eq!(scratch.read("out1/latentq.json"), scratch.read("out5/latentq.json"), "{name}");
+    }
+}
+
+#[test]
+fn experts_that_are_already_4_bit_pass_through() {
+    let scratch = Scratch::with("kimi-k3");
+    let budget = number(&scratch.json("inspect model")["bytes"]) as u64 * 9 / 10;
+    let outcome = scratch.json(&format!("quantize model -o out --size {budget} {QUICK}"));
+    assert!(formats_of(&outcome, "mixer").contains(&"int8".into()));
+    let written = scratch.tensors("out");
+    let kept: Vec<_> = scratch
+        .tensors("model")
+        .into_iter()
+        .filter(|(name, _)| name.contains(".experts.") || name.contains("A_log"))
+        .collect();
+    assert!(kept.len() > 100 && kept.iter().all(|(name, tensor)| written[name] == *tensor));
+    let config = scratch.read_json("out/config.json");
+    assert_eq!(config["text_config"]["quantization_config"]["format"], "mixed-precision");
+}
+
+#[test]
+fn experts_that_no_token_reaches_are_counted_and_get_safe_scales() {
+    let scratch = Scratch::with("k3-nano");
+    let outcome = scratch.json("quantize model -o out --recipe w4a4 --windows 1 --length 3");
+    assert!(number(&outcome["unreached_experts"]) >= 4.0 * 20.0 && number(&outcome["kl"]) < 0.2);
+    let scales: Vec<_> =
+        scratch.tensors("out").into_iter().filter(|(name, _)| name.ends_with("input_global_scale")).collect();
+    assert!(
+        scales.len() == 4 * 32 * 3
+            && scales.iter().all(|(_, scale)| scale.floats()[0].is_normal() && scale.floats()[0] != 1.0)
+    );
+}
+
+#[test]
+fn a_failed_factorization_falls_back_to_the_scale_search() {
+    let scratch = Scratch::with("llama");
+    // The MLP's input is then zero, and so are its Hessians.
+    scratch.edit_tensors("model", |tensors| {
+        tensors.get_mut("model.layers.0.post_attention_layernorm.weight").unwrap().bytes.fill(0)
+    });
+    assert_eq!(scratch.json(&format!("quantize model -o solved --uniform {QUICK}"))["failed_factorizations"], 2);
+    scratch.json("quantize model -o nearest --uniform --method nearest");
+    let (solved, nearest) = (scratch.tensors("solved"), scratch.tensors("nearest"));
+    for name in ["gate_proj.weight_scale", "down_proj.weight_scale"].map(|name| format!("model.layers.0.mlp.{name}")) {
+        assert_eq!(solved[&name], nearest[&name]);
+    }
+}
+
+#[test]
+fn eval_simulates_rounded_activations() {
+    let scratch = Scratch::with("k3-nano");
+    let [weights, both] = ["source", "nvfp4"].map(|activations| {
+        scratch.json(&format!("quantize model -o {activations} --uniform --activations {activations} {QUICK}"));
+        number(&scratch.json(&format!("eval model {activations} {QUICK}"))["kl"])
+    });
+    assert!(1.2 * weights < both && both < 5.0 * weights, "{weights} and {both}");
+    assert_eq!(scratch.json("validate nvfp4")["ok"], true);
+    assert_eq!(scratch.json(&format!("eval model model {QUICK}"))["kl"], 0.0);
+}
+
+#[test]
+fn gate_and_up_share_a_global_scale_and_zeros_stay_zero() {
+    let scratch = Scratch::with("k3-nano");
+    let expert = |name: &str| format!("model.layers.2.block_sparse_moe.experts.0.{name}");
+    scratch.edit_tensors("model", |tensors| {
+        tensors.get_mut(&expert("w2.weight")).unwrap().bytes.fill(0);
+        // Two more in the exponent's upper bits make a BF16 sixteen times as large.
+        tensors.get_mut(&expert("w3.weight")).unwrap().bytes.chunks_mut(2).for_each(|value| value[1] += 2);
+    });
+    for (folder, options) in [("nearest", "--method nearest"), ("solved", QUICK)] {
+        scratch.json(&format!("quantize model -o {folder} --uniform {options}"));
+        let written = scratch.tensors(folder);
+        assert_eq!(written[&expert("w1.weight_global_scale")], written[&expert("w3.weight_global_scale")]);
+        assert!(written[&expert("w2.weight_packed")].bytes.iter().all(|codes| codes & 0x77 == 0));
+        assert!(written[&expert("w2.weight_scale")].bytes.iter().all(|scale| (8..0x7f).contains(scale)));
+    }
+}
