@@ -84,9 +84,10 @@ KERNEL round_activations(View x, const float* divisors, Grid elements, Grid scal
 }
 
 // Dense BF16 rows for the tensor cores. `x` has as many rows as the result; `picks`, if given, say where they are.
-KERNEL narrow(u16* out, View x, const u32* picks) {
+KERNEL narrow(u16* out, View x, const u32* picks, const float* factors) {
     TAKE_FOUR(x);
-    const Four four = x.load(x.row(matrix, picks ? picks[row] : row), column);
+    Four four = x.load(x.row(matrix, picks ? picks[line] : row), column);
+    if (factors) EACH_OF_FOUR four.at[i] *= factors[line];
     u32 pairs[2];
     for (int i = 0; i < 2; i++) {
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(four.at[2 * i + 1]), "f"(four.at[2 * i]));

@@ -84,3 +84,43 @@ KERNEL round_panel(View factor, View divisors, View errors, View carry, View rou
         }
     }
 }
+
+#define RUN 16
+#define EACH_OF_RUN(i) _Pragma("unroll") for (int i = 0; i < RUN; i++)
+
+// One sweep of coordinate descent. `moves` comes in as the gradient, and each input leaves its move there.
+KERNEL refine_panel(View hessian, View divisors, View scales, View moves, View errors, View rounded, Grid grid) {
+    extern __shared__ Four shared[];
+    float* strip = (float*)shared;
+    const int matrix = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x, size = errors.shape[1];
+
+    for (int start = size - RUN; start >= 0; start -= RUN) {
+        __syncthreads();
+        for (int at = threadIdx.x; at < (size - start) * RUN; at += blockDim.x) {
+            strip[at] = hessian.row(matrix, start + at / RUN)[start + at % RUN];
+        }
+        __syncthreads();
+        if (output >= errors.shape[2]) continue;
+
+        float slopes[RUN], values[RUN], left[RUN];
+        EACH_OF_RUN(i) {
+            slopes[i] = moves.row(matrix, start + i)[output];
+            values[i] = rounded.row(matrix, start + i)[output], left[i] = errors.row(matrix, start + i)[output];
+        }
+#pragma unroll 8
+        for (int later = RUN; later < size - start; later++) {
+            const float move = moves.row(matrix, start + later)[output];
+            EACH_OF_RUN(i) slopes[i] = fmaf(strip[later * RUN + i], move, slopes[i]);
+        }
+        const float step = scales.row(matrix, start / BLOCK)[output] / divisors.row(matrix, 0)[output], inverse = 1.0f / step;
+        EACH_OF_RUN(back) {
+            const int input = RUN - 1 - back;
+            const float ideal = values[input] + __fdividef(slopes[input], strip[input * RUN + input]);
+            const float value = __fmul_rn(grid.snap(ideal * inverse), step), move = values[input] - value;
+            EACH_OF_RUN(i) if (i < input) slopes[i] = fmaf(strip[input * RUN + i], move, slopes[i]);
+            moves.row(matrix, start + input)[output] = move;
+            if (move == 0.0f) continue;
+            rounded.row(matrix, start + input)[output] = value, errors.row(matrix, start + input)[output] = left[input] + move;
+        }
+    }
+}

@@ -12,6 +12,12 @@ struct Scan {
     INLINE int key_head(int head) const { return head / (heads() / keys.shape[1]); }
 };
 
+// Near one, `expf` errs to one side, which adds up over thousands of tokens.
+INLINE float decay_of(float logarithm) {
+    if (!EXACT) return __expf(logarithm);
+    return logarithm > -0.25f ? 1.0f + expm1f(logarithm) : expf(logarithm);
+}
+
 // How the tokens of a chunk interact, as [token][earlier token].
 struct Mixing {
     // How much a token's query sees of what was written.
@@ -34,7 +40,7 @@ KERNEL mix_chunks(Mixing* out, Scan scan) {
         const bool present = own < count && channel < scan.keys.shape[2];
         queries[own][channel] = present ? scan.queries.row(first + own, key_head)[channel] : 0.0f;
         keys[own][channel] = present ? scan.keys.row(first + own, key_head)[channel] : 0.0f;
-        decays[own][channel] = present ? expf(scan.log_decay.row(first + own, head)[channel * scan.log_decay.strides[2]]) : 1.0f;
+        decays[own][channel] = present ? decay_of(scan.log_decay.row(first + own, head)[channel * scan.log_decay.strides[2]]) : 1.0f;
     }
     __syncthreads();
 
@@ -135,7 +141,7 @@ KERNEL __launch_bounds__(256) run_chunks(View out, View states, const Mixing* mi
                 decays[token] = token < present ? logs[token * scan.log_decay.strides[0]] : 0.0f;
             }
             EACH_TOKEN(token) {
-                decays[token] = EXACT ? expf(decays[token]) : __expf(decays[token]), since_start *= decays[token];
+                decays[token] = decay_of(decays[token]), since_start *= decays[token];
                 probes[(is_key * CHUNK + token) * PROBE_STRIDE + channel] = values[token] * since_start;
             }
             if (!is_key) continue;

@@ -4,8 +4,8 @@ use anyhow::Result;
 use latentq_codec::{Element, Stored};
 
 use crate::{
-    Activation, Divergence, Function, Gather, Groups, Panel, Product, Reduction, Routes, Scan, Selection, Shape,
-    Tensor, Update, View, ViewMut, Weights,
+    Activation, Divergence, Function, Gather, Groups, Panel, Product, Reduction, Refinement, Routes, Scan, Selection,
+    Shape, Tensor, Update, View, ViewMut, Weights,
 };
 
 /// A device's operations. Shapes that do not fit are a caller's fault and panic; errors come from the device.
@@ -49,6 +49,9 @@ pub trait Backend: Send + Sync {
 
     /// A product for each matrix of `out`. Operands may be transposed, or one matrix for all.
     fn multiply(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()>;
+
+    /// Adds `xᵀ · x` to each matrix of `out`, for the rows of `x` that `gather` picks.
+    fn add_gram(&self, out: ViewMut, x: View, gather: Gather) -> Result<()>;
 
     /// Updates each value of `out` with a function of `operand`, which is broadcast. Any strides will do.
     fn update(&self, out: ViewMut, update: Update, function: Function, operand: View) -> Result<()>;
@@ -96,6 +99,9 @@ pub trait Backend: Send + Sync {
 
     /// Rounds a panel, choosing each block's scale by replaying the feedback.
     fn round_panel(&self, panel: Panel) -> Result<()>;
+
+    /// One sweep of coordinate descent over a rounded panel, from its last input to its first.
+    fn refine_panel(&self, panel: Refinement) -> Result<()>;
 
     /// The packed codes of dense `values`, given dense `scales` for their blocks and a divisor for each row.
     fn pack(&self, element: Element, values: View, scales: View, divisors: &[f32]) -> Result<Vec<u8>>;

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use latentq_codec::Rounding;
 
-use crate::{Shape, View, ViewMut};
+use crate::{Shape, Tensor, View, ViewMut};
 
 /// A stack of `[outputs, inputs]` matrices, in the form that their device multiplies fastest.
 pub struct Weights {
@@ -255,5 +255,37 @@ impl Panel<'_> {
         assert!(self.factor.shape == [count, inputs, inputs] && self.divisors.shape == [count, 1, outputs]);
         assert_eq!(self.scales.shape, [count, inputs / block, outputs]);
         self.weights.shape
+    }
+}
+
+/// Consecutive inputs of rounded matrices, each weight of which moves to its best value given all the others.
+///
+/// Matrices are `[inputs, outputs]`, and scales stay as they are.
+pub struct Refinement<'a> {
+    /// The format.
+    pub rounding: Rounding,
+    /// The square of the Hessian that these inputs span. Their number is a multiple of 16.
+    pub hessian: View<'a>,
+    /// `[matrices, 1, outputs]`.
+    pub divisors: View<'a>,
+    /// A row of stored scales for each block of inputs.
+    pub scales: View<'a>,
+    /// Half the loss's gradient in the errors.
+    pub gradient: Tensor,
+    /// `weights − rounded`, kept up to date.
+    pub errors: ViewMut<'a>,
+    /// The rounded weights.
+    pub rounded: ViewMut<'a>,
+}
+
+impl Refinement<'_> {
+    pub(crate) fn shape(&self) -> Shape {
+        let ([count, inputs, outputs], block) = (self.errors.shape, self.rounding.block as usize);
+        assert!(
+            self.gradient.shape == self.errors.shape && self.rounded.shape == self.errors.shape && inputs % 16 == 0
+        );
+        assert!(self.hessian.shape == [count, inputs, inputs] && self.divisors.shape == [count, 1, outputs]);
+        assert!(self.scales.shape == [count, inputs / block, outputs] && inputs % block == 0);
+        self.errors.shape
     }
 }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use latentq_compute::{Device, Product, Reduction, Routes, Tensor};
+use latentq_compute::{Device, Gather, Reduction, Routes, Tensor};
 use latentq_model::{Body, Id, Model, Run, Stream, Tap, Unit};
 
 use crate::pass::batches;
-use crate::solver::{Solver, knob};
+use crate::solver::Solver;
 
 /// What calibration saw of one unit.
 pub struct Evidence {
@@ -20,8 +20,9 @@ pub struct Evidence {
     pub importance: Vec<f32>,
     /// The largest input, if that was asked for.
     pub amax: Option<f32>,
+    /// How many tokens it has seen.
+    pub tokens: usize,
     keeps_inputs: bool,
-    tokens: usize,
 }
 
 impl Evidence {
@@ -38,7 +39,7 @@ impl Evidence {
         }
         match self.keeps_inputs {
             true => device.assign(self.seen.view_mut().rows(rows), tap.input),
-            false => device.multiply(self.seen.view_mut(), tap.input.transposed(), tap.input, Product::ADD.symmetric()),
+            false => device.add_gram(self.seen.view_mut(), tap.input, Gather::default()),
         }
     }
 }
@@ -102,7 +103,6 @@ impl Calibration {
         let energies = energies.collect::<Result<Vec<_>>>()?.concat();
         let mut sorted = energies.clone();
         let median = *sorted.select_nth_unstable_by(energies.len() / 2, f32::total_cmp).1;
-        let power = knob("IMP", 0.0);
-        Ok(energies.iter().map(|energy| (median / energy).max(1e-6).min(16.0).powf(power / 2.0)).collect())
+        Ok(energies.iter().map(|energy| (median.max(f32::MIN_POSITIVE) / energy).clamp(1e-6, 16.0).sqrt()).collect())
     }
 }

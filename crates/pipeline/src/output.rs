@@ -111,20 +111,21 @@ fn write_side_files(
     Ok(())
 }
 
-/// Fills `folder`. Copying, writing and syncing each have a thread, so that they overlap with `solve`.
-pub fn write<T>(
+/// Fills `folder`. Copying, writing and syncing each have a thread, so that they overlap with `solve` and `verify`.
+pub fn write<T, U>(
     inventory: &Inventory,
     formats: &[Option<Format>],
     recipe: &Recipe,
     folder: &Path,
     events: Events,
     solve: impl FnOnce(Sink) -> Result<T>,
-) -> Result<(T, Hashes)> {
+    verify: impl FnOnce(T, Hashes) -> Result<U>,
+) -> Result<U> {
     let mut writer = Writer::create(folder, shard_plan(inventory, formats, recipe))?;
     write_side_files(inventory, formats, recipe, &mut writer, events)?;
     let (writer, stop) = (&writer, &AtomicBool::new(false));
     let stopping = |result: Result<()>| result.inspect_err(|_| stop.store(true, Ordering::Relaxed));
-    let result = thread::scope(|scope| {
+    thread::scope(|scope| {
         let ((sender, batches), (working, ticks)) = (mpsc::sync_channel::<Vec<Tensor>>(16), mpsc::channel::<()>());
         let copier = scope.spawn(|| stopping(copy_and_audit(inventory, formats, writer, stop)));
         let drain =
@@ -146,7 +147,7 @@ pub fn write<T>(
         };
         let written = finish(copier).and(finish(drain));
         drop(working);
-        written.and(finish(syncer)).and(solved)
-    })?;
-    Ok((result, writer.hashes()?))
+        let verified = written.and(solved).and_then(|solved| verify(solved, writer.hashes()?));
+        finish(syncer).and(verified)
+    })
 }

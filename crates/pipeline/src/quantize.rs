@@ -7,14 +7,18 @@ use latentq_checkpoint::Checkpoint;
 use latentq_checkpoint::manifest::{Choice, Manifest};
 use latentq_codec::Format;
 use latentq_compute::{Device, Precision};
-use latentq_model::{Inventory, Model, Role};
+use latentq_model::{Inventory, Model, Resident, Role, Run, Stream};
+use latentq_text::Windows;
 use serde::Serialize;
 
+use crate::evaluate::diverge;
+use crate::output::Sink;
+use crate::pass::{batches, run_all};
 use crate::plan::{Plan, Planner};
 use crate::sensitivity::{UnitCosts, predict};
 use crate::staging::Staging;
 use crate::text::{Sample, Texts};
-use crate::{Events, Method, Recipe, Score, Sensitivity, Subject, Validation, canary, compare, output, rounding};
+use crate::{Events, Method, Recipe, Score, Sensitivity, Subject, Validation, canary, output, rounding};
 
 /// How often a plan is made under `--max-kl` before the miss is reported.
 const ATTEMPTS: usize = 3;
@@ -142,43 +146,76 @@ fn produce(
     folder: &Path,
     events: Events,
 ) -> Result<Outcome> {
-    let (calibration, hashes) = output::write(inventory, &plan.formats, recipe, folder, events, |sink| match bench {
-        Some(Bench { model, device, texts }) => {
-            rounding::calibrated(model, device, &texts.calibration, &plan.formats, recipe, sink, events).map(Some)
+    let solve = |sink: Sink| {
+        let Some(Bench { model, device, texts }) = bench else {
+            return rounding::to_nearest(inventory, &plan.formats, sink, events).map(|()| None);
+        };
+        let calibrate = || rounding::calibrated(model, device, &texts.calibration, &plan.formats, recipe, sink, events);
+        let expect = || run_held_out(model, device, &texts.held_out, Events::SILENT);
+        if !device.is_gpu() {
+            return Ok(Some((calibrate()?, None)));
         }
-        None => rounding::to_nearest(inventory, &plan.formats, sink, events).map(|()| None),
-    })?;
+        // The source's side of the score fills the gaps that calibration leaves on a GPU.
+        std::thread::scope(|scope| {
+            let (expected, coverage) = (scope.spawn(expect), calibrate()?);
+            Ok(Some((coverage, Some(expected.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))))
+        })
+    };
+    output::write(inventory, &plan.formats, recipe, folder, events, solve, |solved, hashes| {
+        let (calibration, expected) = solved.unzip();
+        let manifest = Manifest {
+            producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
+            source_fingerprint: inventory.checkpoint.fingerprint(),
+            options: recipe.for_manifest(),
+            plan: plan.choices.clone(),
+            calibration,
+            hashes,
+            ..Manifest::default()
+        };
+        verify(bench, expected.flatten(), manifest, folder, events)
+    })
+}
+
+fn run_held_out(model: &Model, device: &Device, text: &Windows, events: Events) -> Result<Vec<Stream>> {
+    let mut streams = batches(model, device, &text.tokens, text.length);
+    run_all(model, &device.at(Precision::Exact), &mut streams, events)?;
+    Ok(streams)
+}
+
+/// Validates and scores a written folder, and completes it with its manifest.
+fn verify(
+    bench: Option<&Bench>,
+    expected: Option<Vec<Stream>>,
+    mut manifest: Manifest,
+    folder: &Path,
+    events: Events,
+) -> Result<Outcome> {
     events.start("Validating", 1);
-    let (validation, written) = Validation::of_files(folder, Some(&hashes));
+    let (validation, written) = Validation::of_files(folder, Some(&manifest.hashes));
     ensure!(validation.ok, "the output failed validation and was removed: {}", validation.problems[0]);
 
-    let (mut score, mut canary) = (None, Vec::new());
+    let mut score = None;
     if let Some(Bench { model, device, texts: Texts { held_out, .. } }) = bench {
         let written = written.as_ref().and_then(Subject::model).context("the output cannot be run")?;
-        let positions =
-            compare([model, written], &device.at(Precision::Exact), &held_out.tokens, held_out.length, events)?;
-        (score, canary) = (
-            Some(Score::new(&positions, held_out.length)),
-            canary::record(&held_out.tokens, &positions, held_out.length),
-        );
+        events.start("Scoring", model.stages() * if expected.is_some() { 1 } else { 2 });
+        let expected = expected.map_or_else(|| run_held_out(model, device, held_out, events), Ok)?;
+        let (found, device, heads) =
+            (run_held_out(written, device, held_out, events)?, device.at(Precision::Exact), Resident::default());
+        let [source, candidate] = [model, written].map(|model| Run::new(model, &device, &heads));
+        let mut positions = Vec::new();
+        for (expected, found) in expected.iter().zip(&found) {
+            positions.extend(diverge((source, expected), &[(candidate, found)])?.concat());
+        }
+        manifest.canary = canary::record(&held_out.tokens, &positions, held_out.length);
+        score = Some(Score::new(&positions, held_out.length));
     }
-    let units = || calibration.iter().flat_map(|coverage| coverage.units.values());
+    let units = || manifest.calibration.iter().flat_map(|coverage| coverage.units.values());
     let outcome = Outcome {
         kl: score.map(|score| score.kl),
         score,
         unreached_experts: units().map(|unit| unit.unreached_experts.len()).sum(),
         failed_factorizations: units().map(|unit| unit.failed_factorizations).sum(),
         ..Outcome::default()
-    };
-    let manifest = Manifest {
-        producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
-        source_fingerprint: inventory.checkpoint.fingerprint(),
-        options: recipe.for_manifest(),
-        plan: plan.choices.clone(),
-        calibration,
-        canary,
-        hashes,
-        ..Manifest::default()
     };
     manifest.write(folder)?;
     Ok(outcome)

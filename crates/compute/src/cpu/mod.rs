@@ -17,8 +17,8 @@ use latentq_codec::{Element, Stored};
 
 use self::bf16::Bf16;
 use crate::{
-    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Routes, Scan,
-    Selection, Shape, Tensor, Update, View, ViewMut, Weights,
+    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Refinement,
+    Routes, Scan, Selection, Shape, Tensor, Update, View, ViewMut, Weights,
 };
 
 #[derive(Clone, Copy)]
@@ -91,6 +91,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn add_gram(&self, out: ViewMut, x: View, gather: Gather) -> Result<()> {
+        let gathered = gather.rows.map(|_| rows::gather(x, gather));
+        let x = gathered.as_ref().map_or(x, Tensor::view);
+        self.multiply(out, x.transposed(), x, Product::ADD.symmetric())
+    }
+
     fn update(&self, out: ViewMut, update: Update, function: Function, operand: View) -> Result<()> {
         elementwise::update(out, update, function, operand);
         Ok(())
@@ -152,6 +158,11 @@ impl Backend for Cpu {
 
     fn round_panel(&self, panel: Panel) -> Result<()> {
         rounding::round_panel(panel);
+        Ok(())
+    }
+
+    fn refine_panel(&self, panel: Refinement) -> Result<()> {
+        rounding::refine_panel(panel);
         Ok(())
     }
 

@@ -5,7 +5,8 @@ use latentq_codec::{Feedback, LANES, Lanes, Rounding};
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 use rayon::prelude::*;
 
-use crate::{Panel, Tensor};
+use super::math::add_scaled;
+use crate::{Panel, Refinement, Tensor};
 
 /// A panel's factor, with each diagonal block also in the form that the codec reads.
 struct Factor {
@@ -99,16 +100,64 @@ fn round_lanes(
             weights[input] = std::array::from_fn(|lane| weights[input][lane] - rounded[input][lane]);
         }
         for (input, carry) in carry[..end].iter_mut().enumerate() {
-            let mut sum = *carry;
-            for (share, error) in factor.upper[input * size..][start..end].iter().zip(&weights[start..end]) {
-                for lane in 0..LANES {
-                    sum[lane] = error[lane].mul_add(*share, sum[lane]);
-                }
-            }
-            *carry = sum;
+            *carry = weighted_sum(*carry, &factor.upper[input * size..][start..end], &weights[start..end]);
         }
     }
     (rounded, scales)
+}
+
+pub fn refine_panel(panel: Refinement) {
+    let ([count, size, _], Rounding { grid, block, .. }) = (panel.shape(), panel.rounding);
+    let (mut errors, mut rounded) = (panel.errors.array(), panel.rounded.array());
+    for matrix in 0..count {
+        let hessian: Vec<_> = (0..size).map(|row| panel.hessian.row(matrix, row)).collect();
+        let inputs = [panel.gradient.view(), panel.scales, panel.divisors]
+            .map(|view| view.array().index_axis_move(Axis(0), matrix));
+        let mut outputs = [&mut errors, &mut rounded].map(|all| all.index_axis_mut(Axis(0), matrix));
+        let [gradient, scales, divisors] = inputs.each_ref().map(|one| one.axis_chunks_iter(Axis(1), LANES));
+        let [errors, rounded] = outputs.each_mut().map(|one| one.axis_chunks_iter_mut(Axis(1), LANES));
+        (gradient, scales, divisors, errors, rounded).into_par_iter().for_each(
+            |(gradient, scales, divisors, errors, rounded)| {
+                let [mut moves, mut left, mut values] =
+                    [gradient.view(), errors.view(), rounded.view()].map(|tile| read_lanes(tile, 0.0));
+                let (scales, divisors) = (read_lanes(scales, 1.0), read_lanes(divisors, 1.0)[0]);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        // An input's gradient gives way to its move, which the inputs before it then see.
+                        for (input, row) in hessian.iter().enumerate().rev() {
+                            let slope = weighted_sum(moves[input], &row[input + 1..], &moves[input + 1..]);
+                            let (scales, inverse) = (&scales[input / block as usize], row[input].recip());
+                            for lane in 0..LANES {
+                                let (step, old) = (scales[lane] / divisors[lane], values[input][lane]);
+                                let new = grid.snap(slope[lane].mul_add(inverse, old) / step) * step;
+                                (moves[input][lane], values[input][lane]) = (old - new, new);
+                                left[input][lane] += old - new;
+                            }
+                        }
+                    },
+                );
+                write_lanes(errors, &left);
+                write_lanes(rounded, &values);
+            },
+        );
+    }
+}
+
+/// `start + Σ share · term`, in four chains so that the additions need not wait for each other.
+#[inline(always)]
+fn weighted_sum(start: Lanes, shares: &[f32], terms: &[Lanes]) -> Lanes {
+    let (mut sums, (shares, last_shares), (terms, last_terms)) =
+        ([start, [0.0; LANES], [0.0; LANES], [0.0; LANES]], shares.as_chunks::<4>(), terms.as_chunks::<4>());
+    for (shares, terms) in shares.iter().zip(terms) {
+        for chain in 0..4 {
+            add_scaled(&mut sums[chain], shares[chain], &terms[chain]);
+        }
+    }
+    for (share, term) in last_shares.iter().zip(last_terms) {
+        add_scaled(&mut sums[0], *share, term);
+    }
+    std::array::from_fn(|lane| (sums[0][lane] + sums[1][lane]) + (sums[2][lane] + sums[3][lane]))
 }
 
 pub fn round_activations(x: &mut Tensor, divisors: &[f32]) {

@@ -103,32 +103,43 @@ impl Cuda {
 
     pub(super) fn multiply_views(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()> {
         let (a, b) = Product::operands(&out, a, b);
-        let name = match (product.symmetric, product.exact) {
-            (true, _) => "symmetric product",
-            (_, true) => "exact product",
-            _ => "product",
-        };
+        let name = if product.exact { "exact product" } else { "product" };
         self.gemm(name, out.raw(), [Side::of(a.raw()), Side::of(b.raw())], a.width(), product)
     }
 
-    fn narrow(&self, x: View, picks: Option<&[u32]>) -> Result<Operand> {
-        let shape = Gather { rows: picks, ..Gather::default() }.shape(x.shape);
-        let (out, picks, mut source) =
-            (self.gpu.allocate(shape.iter().product())?, self.gpu.upload_optional(picks)?, x.raw());
+    fn narrow(&self, x: View, gather: Gather) -> Result<Operand> {
+        let (shape, mut source) = (gather.shape(x.shape), x.raw());
+        let (picks, factors) = (self.gpu.upload_optional(gather.rows)?, self.gpu.upload_optional(gather.factors)?);
+        let (out, config) = (self.gpu.allocate(shape.iter().product())?, four_per_thread(shape, x));
         source.shape[1] = shape[1] as i32;
         self.gpu.launch(
             Source::Codec,
             "narrow",
-            four_per_thread(shape, x),
-            &[&address(&out), &source, &optional(&picks)],
+            config,
+            &[&address(&out), &source, &optional(&picks), &optional(&factors)],
         )?;
         Ok(Operand::Narrow(out))
     }
 
+    pub(super) fn add_gram_of_rows(&self, out: ViewMut, x: View, gather: Gather) -> Result<()> {
+        let [count, rows, width] = gather.shape(x.shape);
+        assert!(out.shape == [count, width, width] && gather.columns.is_none());
+        let operand = if self.precision == Precision::Fast {
+            self.narrow(x, gather)?
+        } else {
+            Operand::Wide(self.gather(x, gather)?)
+        };
+        let side = |operation| Side { matrix_stride: (rows * width) as i64, ..operand.side(width, operation).0 };
+        self.gemm("Hessian", out.raw(), [Operation::CUBLAS_OP_T, Operation::CUBLAS_OP_N].map(side), rows, Product::ADD)
+    }
+
     pub(super) fn prepare_weights(&self, weights: Tensor) -> Result<Weights> {
         let shape = weights.shape;
-        let form =
-            if self.precision == Precision::Fast { self.narrow(weights.view(), None)? } else { Operand::Wide(weights) };
+        let form = if self.precision == Precision::Fast {
+            self.narrow(weights.view(), Gather::default())?
+        } else {
+            Operand::Wide(weights)
+        };
         Ok(Weights { shape, form: Box::new(form) })
     }
 
@@ -138,7 +149,7 @@ impl Cuda {
         assert_eq!([x.shape[0], groups.map_or(1, |groups| groups.ends.len()), x.width()], [1, count, inputs]);
         let picks = groups.and_then(|groups| groups.sources);
         let gathered = match form {
-            Operand::Narrow(_) => Some(self.narrow(x, picks)?),
+            Operand::Narrow(_) => Some(self.narrow(x, Gather { rows: picks, ..Gather::default() })?),
             Operand::Wide(_) if picks.is_none() => None,
             Operand::Wide(_) => Some(Operand::Wide(self.gather(x, Gather { rows: picks, ..Gather::default() })?)),
         };

@@ -18,9 +18,12 @@ use self::arguments::{ByValue, RawElement, address, blocks, four_per_thread, opt
 use self::gpu::Gpu;
 use crate::tensor::Storage;
 use crate::{
-    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Routes, Scan,
-    Selection, Shape, Tensor, Update, View, ViewMut, Weights,
+    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Refinement,
+    Routes, Scan, Selection, Shape, Tensor, Update, View, ViewMut, Weights,
 };
+
+/// A thread takes one output, and small blocks spread few outputs over more of the GPU.
+const ROUNDING_THREADS: usize = 64;
 
 #[derive(Clone)]
 pub struct Cuda {
@@ -88,6 +91,10 @@ impl Backend for Cuda {
 
     fn multiply(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()> {
         self.multiply_views(out, a, b, product)
+    }
+
+    fn add_gram(&self, out: ViewMut, x: View, gather: Gather) -> Result<()> {
+        self.add_gram_of_rows(out, x, gather)
     }
 
     fn update(&self, out: ViewMut, update: Update, function: Function, operand: View) -> Result<()> {
@@ -262,18 +269,31 @@ impl Backend for Cuda {
     }
 
     fn round_panel(&self, panel: Panel) -> Result<()> {
-        const THREADS: usize = 64;
         let ([count, inputs, outputs], block) = (panel.shape(), panel.rounding.block as usize);
         let [weights, carry, rounded, scales] =
             [&panel.weights, &panel.carry, &panel.rounded, &panel.scales].map(ViewMut::raw);
         let (factor, divisors) = (panel.factor.raw_rows(), panel.divisors.raw_rows());
         let (grid, rule) = (ByValue(panel.rounding.grid), ByValue(panel.rounding.scales));
-        let config = blocks([outputs.div_ceil(THREADS), count], [THREADS, 1], inputs * block);
+        let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * block);
         self.gpu.launch(
             Source::Rounding(block),
             "round_panel",
             config,
             &[&factor, &divisors, &weights, &carry, &rounded, &scales, &grid, &rule],
+        )
+    }
+
+    fn refine_panel(&self, panel: Refinement) -> Result<()> {
+        let ([count, inputs, outputs], source) = (panel.shape(), Source::Rounding(panel.rounding.block as usize));
+        let [hessian, divisors, scales] = [panel.hessian, panel.divisors, panel.scales].map(|view| view.raw_rows());
+        let (moves, errors, rounded, grid) =
+            (panel.gradient.raw(), panel.errors.raw(), panel.rounded.raw(), ByValue(panel.rounding.grid));
+        let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * 16);
+        self.gpu.launch(
+            source,
+            "refine_panel",
+            config,
+            &[&hessian, &divisors, &scales, &moves, &errors, &rounded, &grid],
         )
     }
 

@@ -1,5 +1,5 @@
 use anyhow::{Result, ensure};
-use latentq_compute::{Cholesky, Groups, Product};
+use latentq_compute::{Cholesky, Gather, Groups, Product};
 
 use super::{Bench, dot};
 
@@ -38,6 +38,11 @@ pub fn products(bench: &Bench) -> Result<()> {
                 bench.product_tolerance(),
             )?;
         }
+        let mut gram = device.zeros([count, rows, rows])?;
+        let picks: Vec<_> = (0..count).flat_map(|_| (0..depth as u32).rev()).collect();
+        let gather = Gather { rows: Some(&picks), columns: None, factors: Some(&vec![2.0; picks.len()]) };
+        device.add_gram(gram.view_mut(), a_by_column.view(), gather)?;
+        bench.expect("a Gram matrix", gram.view(), &expected(&left, &left, rows, 4.0), bench.product_tolerance())?;
         let exact = device.product(a.view(), b.view().transposed(), Product::ASSIGN.exact())?;
         bench.expect("an exact product", exact.view(), &expected(&left, &right, columns, 1.0), 1e-5)?;
     }

@@ -1,7 +1,7 @@
 use anyhow::{Result, ensure};
 use latentq_codec::simd::amax;
 use latentq_codec::{Format, Packed, Scalar, Stored, encode_codes, nearest_scales, round_activations};
-use latentq_compute::{Cholesky, Panel, Product};
+use latentq_compute::{Cholesky, Panel, Product, Refinement};
 
 use super::{Bench, dot, noise};
 
@@ -47,11 +47,12 @@ pub fn activations(bench: &Bench) -> Result<()> {
 }
 
 /// The carry must end as the term whose square is the loss, and that loss must be well under nearest rounding's.
+/// A sweep must lower it further.
 pub fn panels(bench: &Bench) -> Result<()> {
     let (device, inputs, outputs) = (&bench.device, 128, 70);
     let (x, _) = bench.random([1, inputs, 132], 3)?;
-    let lower =
-        Cholesky::new(device, device.product(x.view(), x.view().transposed(), Product::ASSIGN.exact())?.view())?.lower;
+    let hessian = device.product(x.view(), x.view().transposed(), Product::ASSIGN.exact())?;
+    let lower = Cholesky::new(device, hessian.view())?.lower;
     let (upper, weights) = (device.download(lower.view().transposed())?, noise(outputs * inputs, 4));
     let residual = |rounded: &[f32]| -> Vec<f64> {
         let errors: Vec<_> = weights.iter().zip(rounded).map(|(weight, rounded)| weight - rounded).collect();
@@ -84,17 +85,32 @@ pub fn panels(bench: &Bench) -> Result<()> {
             rounded: rounded.view_mut(),
             scales: scales.view_mut(),
         })?;
-        let (rounded, scales) =
+        let (first, chosen) =
             (device.download(rounded.view().transposed())?, device.download(scales.view().transposed())?);
-        ensure!(store(&rounded, &scales) == rounded, "{format}: the rounded weights are not what would be stored");
-        bench.expect(&format!("the carry in {format}"), carry.view(), &residual(&rounded), 1e-4)?;
-        let nearest = store(&weights, &nearest_scales(&rounding, &weights, &divisors));
+        bench.expect(&format!("the carry in {format}"), carry.view(), &residual(&first), 1e-4)?;
+        let gradient = device.product(hessian.view(), errors.view(), Product::ASSIGN.exact())?;
+        let (hessian, scales, on_device) = (hessian.view(), scales.view(), on_device.view());
+        let views = (errors.view_mut(), rounded.view_mut());
+        device.refine_panel(Refinement {
+            rounding,
+            hessian,
+            divisors: on_device,
+            scales,
+            gradient,
+            errors: views.0,
+            rounded: views.1,
+        })?;
+        let refined = device.download(rounded.view().transposed())?;
+        let left: Vec<_> = weights.iter().zip(&refined).map(|(weight, value)| f64::from(weight - value)).collect();
+        bench.expect(&format!("the errors in {format}"), errors.view().transposed(), &left, 1e-4)?;
         ensure!(
-            loss(&rounded) < 0.75 * loss(&nearest),
-            "{format}: a loss of {} against nearest's {}",
-            loss(&rounded),
-            loss(&nearest)
+            [&first, &refined].iter().all(|values| store(values, &chosen) == **values),
+            "{format}: not what would be stored"
         );
+
+        let nearest = store(&weights, &nearest_scales(&rounding, &weights, &divisors));
+        let losses = [&refined, &first, &nearest].map(|values| loss(values));
+        ensure!(losses[0] < losses[1] && losses[1] < 0.75 * losses[2], "{format}: losses of {losses:?}");
     }
     Ok(())
 }

@@ -4,12 +4,20 @@ use std::ops::Range;
 
 use anyhow::Result;
 use latentq_codec::{Format, Scalar};
-use latentq_compute::{Device, Gather, Product, Reduction, Routes, Tensor, View};
+use latentq_compute::{Device, Gather, Groups, Product, Reduction, Routes, Tensor, View};
 use latentq_model::blocks::Bank;
 
-use super::feedback::{Problem, solve};
+use super::Solved;
+use super::feedback::{Doubt, Problem, solve};
 use super::metric::OutputMetric;
-use super::{Solved, knob};
+
+/// The layer's tokens count for an expert as this many of its own, for each input of the matrix.
+const PRIOR_TOKENS: f32 = 0.5;
+/// Routing weights enter at this power. The exact one is 1, but it lets few tokens speak for an expert.
+const WEIGHT_POWER: f32 = 0.5;
+/// The doubt at one token for each input. Neurons fire rarely and by topic, so their statistics are far less sure.
+pub const INPUT_DOUBT: Doubt = Doubt { ridge: 0.8, shrinkage: 0.0 };
+const NEURON_DOUBT: Doubt = Doubt { ridge: 2.5, shrinkage: 1.0 };
 
 /// The tokens that one expert sees, and the factor on each.
 #[derive(Clone, Default)]
@@ -47,9 +55,9 @@ struct Chunk {
     factors: Vec<f32>,
 }
 
-fn chunks(shares: &[Share], step: usize) -> impl Iterator<Item = Chunk> {
+fn chunks(shares: &[Share], step: usize, alignment: usize) -> impl Iterator<Item = Chunk> {
     let longest = shares.iter().map(|share| share.tokens.len()).max().unwrap_or(0);
-    let step = longest.div_ceil(longest.div_ceil(step).max(1)).max(1).next_multiple_of(32);
+    let step = longest.div_ceil(longest.div_ceil(step).max(1)).max(1).next_multiple_of(alignment.max(32));
     (0..longest).step_by(step).map(move |start| {
         fn padded<T: Copy + Default>(all: &[T], span: Range<usize>) -> impl Iterator<Item = T> {
             span.map(|at| all.get(at).copied().unwrap_or_default())
@@ -78,39 +86,34 @@ pub struct BankSolver<'a> {
 }
 
 impl<'a> BankSolver<'a> {
-    /// `importance` is a factor on each token's error, and `gram` weighs the directions of the bank's output.
+    /// `importance` is a factor on each token's error.
     pub fn new(
         device: &'a Device,
         bank: &'a Bank,
         inputs: View<'a>,
         routes: Option<&Routes>,
         importance: &[f32],
-        gram: Option<Tensor>,
+        metric: Option<OutputMetric>,
     ) -> Result<Self> {
         let all = Share { tokens: (0..importance.len() as u32).collect(), factors: importance.to_vec() };
         let mut shares = vec![Share::default(); bank.input.count];
-        let power = knob("WPOW", 1.0);
+
         match routes {
             Some(routes) => {
                 for (route, (&expert, weight)) in routes.experts.iter().zip(&routes.weights).enumerate() {
                     let (share, token) = (&mut shares[expert as usize], route / routes.per_token);
                     share.tokens.push(token as u32);
-                    share.factors.push(weight.powf(power) * importance[token]);
+                    share.factors.push(weight.powf(WEIGHT_POWER) * importance[token]);
                 }
             }
             None => shares[0] = all.clone(),
         }
-        let wanted = if routes.is_some() {
-            ((knob("GENERIC", 1.0) * bank.output.inputs() as f32) as usize).min(importance.len())
-        } else {
-            0
-        };
+        let wanted = if routes.is_some() { bank.output.inputs().div_ceil(2).min(importance.len()) } else { 0 };
         // A stride of the golden ratio falls on every position within windows, whatever their length.
         let tokens: Vec<_> = (1..=wanted)
             .map(|at| ((at as f64 * 0.618_033_988_749_895).fract() * importance.len() as f64) as u32)
             .collect();
         let generic = Share { factors: tokens.iter().map(|&token| importance[token as usize]).collect(), tokens };
-        let metric = gram.map(|gram| OutputMetric::new(device, gram)).transpose()?.flatten();
         let mut solver = Self {
             device,
             bank,
@@ -130,27 +133,22 @@ impl<'a> BankSolver<'a> {
         self.shares.iter().map(|share| share.tokens.len()).collect()
     }
 
-    /// Rows for each expert in one step of a batch.
-    fn chunk_rows(&self, experts: usize) -> usize {
-        let widths = self.bank.width() + 2 * self.bank.input.outputs();
-        if self.device.is_gpu() {
-            (self.device.working_memory() as usize / 128 / widths / experts).max(256)
+    fn chunks(&self, shares: &[Share]) -> impl Iterator<Item = Chunk> {
+        let (device, widths) = (self.device, self.bank.width() + 3 * self.bank.input.outputs());
+        let rows = if device.is_gpu() {
+            (device.working_memory() as usize / 128 / widths / shares.len()).max(256)
         } else {
-            1024
-        }
-    }
-
-    fn gather(&self, chunk: &Chunk, experts: usize, weighted: bool) -> Result<Tensor> {
-        let [_, tokens, width] = self.inputs.shape();
-        let gather = Gather { rows: Some(&chunk.tokens), columns: None, factors: weighted.then_some(&chunk.factors) };
-        self.device.gather(self.inputs.broadcast([experts, tokens, width]), gather)
+            512
+        };
+        chunks(shares, rows, device.group_alignment())
     }
 
     fn hessians(&self, shares: &[Share]) -> Result<Tensor> {
-        let mut hessians = self.device.zeros([shares.len(), self.inputs.width(), self.inputs.width()])?;
-        for chunk in chunks(shares, self.chunk_rows(shares.len())) {
-            let x = self.gather(&chunk, shares.len(), true)?;
-            self.device.multiply(hessians.view_mut(), x.view().transposed(), x.view(), Product::ADD.symmetric())?;
+        let [_, tokens, width] = self.inputs.shape();
+        let mut hessians = self.device.zeros([shares.len(), width, width])?;
+        for chunk in self.chunks(shares) {
+            let gather = Gather { rows: Some(&chunk.tokens), columns: None, factors: Some(&chunk.factors) };
+            self.device.add_gram(hessians.view_mut(), self.inputs.broadcast([shares.len(), tokens, width]), gather)?;
         }
         Ok(hessians)
     }
@@ -161,10 +159,8 @@ impl<'a> BankSolver<'a> {
         if self.shares.len() == 1 {
             return device.copy(self.layer_hessian.view());
         }
-        let priors: Vec<_> = experts
-            .iter()
-            .map(|&expert| self.shares[expert].prior_weight(width as f32 * knob("PRIOR", 0.25)))
-            .collect();
+        let priors: Vec<_> =
+            experts.iter().map(|&expert| self.shares[expert].prior_weight(width as f32 * PRIOR_TOKENS)).collect();
         let shares: Vec<_> =
             experts.iter().zip(&priors).map(|(&expert, prior)| self.shares[expert].scaled_to(1.0 - prior)).collect();
         let mut hessians = self.hessians(&shares)?;
@@ -178,22 +174,19 @@ impl<'a> BankSolver<'a> {
         Ok(hessians)
     }
 
-    /// Shrinks toward the diagonal, which few tokens estimate far better than the rest.
-    fn shrink(&self, hessians: &mut Tensor, experts: &[usize], strength: f32) -> Result<()> {
-        let width = hessians.width() as f32;
-        let count = |expert: usize| self.shares[expert].effective_count() + width / 4.0;
-        let factors: Vec<_> = experts.iter().map(|&expert| 1.0 + strength * width / count(expert)).collect();
-        self.device.scale(hessians.view_mut().diagonal(), self.device.upload([experts.len(), 1, 1], &factors)?.view())
+    fn doubts(&self, experts: &[usize], doubt: Doubt, width: usize) -> Vec<Doubt> {
+        experts.iter().map(|&expert| doubt.after(self.shares[expert].effective_count(), width)).collect()
     }
 
     /// Solves some experts together.
     pub fn solve(&self, experts: &[usize], format: Format, model: Scalar) -> Result<Solved> {
         let (device, bank) = (self.device, self.bank);
-        let (source, mut hessian) = (bank.input.load(device, experts)?, self.input_hessians(experts)?);
-        self.shrink(&mut hessian, experts, knob("SHRINK_IN", 0.0))?;
+        let (source, hessian) = (bank.input.load(device, experts)?, self.input_hessians(experts)?);
         let mut solved = Solved::new(experts);
         let mut round = |weights: View, hessian: Tensor, rows: &mut dyn Iterator<Item = usize>| {
-            let solution = solve(device, Problem { weights, hessian, pull: None, metric: None }, format, model)?;
+            let doubts = self.doubts(experts, INPUT_DOUBT, weights.width());
+            let solution =
+                solve(device, Problem { weights, hessian, doubts, pull: None, metric: None }, format, model)?;
             solved.failures += solution.failures;
             anyhow::Ok((solution.pack(device, rows)?, solution.values))
         };
@@ -240,44 +233,46 @@ impl<'a> BankSolver<'a> {
             let prior = if self.generic.tokens.is_empty() {
                 0.0
             } else {
-                self.shares[expert].prior_weight(neurons as f32 * knob("DPRIOR", 0.25))
+                self.shares[expert].prior_weight(neurons as f32 * PRIOR_TOKENS)
             };
             let (own, generic) = (self.shares[expert].scaled_to(1.0 - prior), self.generic.scaled_to(prior));
             Share { tokens: [own.tokens, generic.tokens].concat(), factors: [own.factors, generic.factors].concat() }
         };
         let (shares, square) = (experts.iter().map(with_prior).collect::<Vec<_>>(), [experts.len(), neurons, neurons]);
         let (mut hessian, mut drift) = (device.zeros(square)?, device.zeros(square)?);
-        for chunk in chunks(&shares, self.chunk_rows(experts.len())) {
-            let x = self.gather(&chunk, experts.len(), false)?;
-            let activations = |weights: &Tensor| {
-                device.activate(
-                    device.product(x.view(), weights.view().transposed(), Product::ASSIGN)?.view(),
-                    self.bank.activation,
-                )
-            };
-            let (mut missed, mut actual) = (activations(&source)?, activations(&rounded)?);
+        // Both versions of each expert in one product, so that its tokens are gathered once.
+        let [_, rows, width] = source.shape();
+        let mut both = device.blank([experts.len(), 2 * rows, width])?;
+        for (half, weights) in [source, rounded].into_iter().enumerate() {
+            device.assign(both.view_mut().rows(half * rows..(half + 1) * rows), weights.view())?;
+        }
+        let both = device.prepare(both)?;
+        for chunk in self.chunks(&shares) {
+            let each = chunk.tokens.len() / experts.len();
+            let ends: Vec<_> = (1..=experts.len()).map(|expert| expert * each).collect();
+            let inner =
+                device.project(self.inputs, &both, Some(Groups { ends: &ends, sources: Some(&chunk.tokens) }))?;
+            let [missed, actual] =
+                inner.view().sequences(each).split([rows; 2]).map(|half| device.activate(half, self.bank.activation));
+            let (mut missed, mut actual) = (missed?, actual?);
             if self.measures_amax {
                 solved.inner_amax =
                     device.reduce(actual.view(), Reduction::Amax)?.into_iter().fold(solved.inner_amax, f32::max);
             }
             device.add(missed.view_mut(), -1.0, actual.view())?;
-            let factors = device.upload([experts.len(), x.shape()[1], 1], &chunk.factors)?;
+            let factors = device.upload([experts.len(), each, 1], &chunk.factors)?;
             [&mut missed, &mut actual]
                 .into_iter()
                 .try_for_each(|rows| device.scale(rows.view_mut(), factors.view()))?;
             device.multiply(hessian.view_mut(), actual.view().transposed(), actual.view(), Product::ADD.symmetric())?;
             device.multiply(drift.view_mut(), actual.view().transposed(), missed.view(), Product::ADD)?;
         }
-        self.shrink(&mut hessian, &experts, knob("SHRINK_DOWN", 0.0))?;
+        let doubts = self.doubts(&experts, NEURON_DOUBT, neurons);
         let weights = self.bank.output.load(device, &experts)?;
-        let pull = Some(device.product(
-            drift.view(),
-            weights.view().transposed(),
-            Product::ASSIGN.scaled(knob("PULL", 1.0)),
-        )?);
+        let pull = Some(device.product(drift.view(), weights.view().transposed(), Product::ASSIGN)?);
         let solution = solve(
             device,
-            Problem { weights: weights.view(), hessian, pull, metric: self.metric.as_ref() },
+            Problem { weights: weights.view(), hessian, doubts, pull, metric: self.metric.as_ref() },
             format,
             model,
         )?;

@@ -3,15 +3,35 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use latentq_codec::{Format, Packed, Scalar};
-use latentq_compute::{Cholesky, Device, Gather, Panel, Product, Reduction, Tensor, View};
+use latentq_codec::{Format, Packed, Rounding, Scalar};
+use latentq_compute::{Cholesky, Device, Gather, Panel, Product, Reduction, Refinement, Tensor, View};
 use rayon::prelude::*;
 
-use super::knob;
 use super::metric::OutputMetric;
 
 /// Inputs that one kernel call rounds. Between panels, errors pass on through matrix products.
-const PANEL: usize = 64;
+const PANEL: usize = 128;
+/// The share of the mean that is always added to a Hessian's diagonal.
+const DAMPING: f32 = 0.01;
+/// A third sweep changes next to nothing.
+const SWEEPS: usize = 2;
+
+/// How little a Hessian's samples are to be trusted.
+#[derive(Clone, Copy, Default)]
+pub struct Doubt {
+    /// The share of the diagonal's mean to add to it, for inputs that the samples happened not to excite.
+    pub ridge: f32,
+    /// The share of itself to add to the diagonal, for correlations that are only chance.
+    pub shrinkage: f32,
+}
+
+impl Doubt {
+    /// What is left of it once a Hessian of `width` inputs has seen `tokens` tokens.
+    pub fn after(self, tokens: f32, width: usize) -> Self {
+        let left = width as f32 / (tokens + width as f32 / 4.0);
+        Self { ridge: self.ridge * left, shrinkage: self.shrinkage * left }
+    }
+}
 
 /// Minimize `tr(Eᵀ · hessian · E) + 2 · tr(Eᵀ · pull)`, where `E` is the transpose of `weights − rounded`.
 pub struct Problem<'a> {
@@ -19,6 +39,8 @@ pub struct Problem<'a> {
     pub weights: View<'a>,
     /// `[matrices, inputs, inputs]`.
     pub hessian: Tensor,
+    /// One for each matrix.
+    pub doubts: Vec<Doubt>,
     /// `[matrices, inputs, outputs]`: what the inputs' own errors ask these weights to make up for.
     pub pull: Option<Tensor>,
     /// How errors in the outputs are weighed, unless all alike.
@@ -46,22 +68,14 @@ impl Order {
     /// The most active go first, while the most others are left to make up for them. Blocks stay whole.
     fn new(diagonals: &[f32], size: usize, block: usize) -> Self {
         let mut order = Self { inputs: Vec::with_capacity(diagonals.len()), blocks: Vec::new() };
-        let mode = knob("ORDER", 1.0);
         for diagonal in diagonals.chunks(size) {
-            let activity: Vec<f32> = diagonal
-                .chunks(block)
-                .map(|block| if mode == 2.0 { block.iter().copied().fold(0.0, f32::max) } else { block.iter().sum() })
-                .collect();
+            let activity: Vec<f32> = diagonal.chunks(block).map(|block| block.iter().sum()).collect();
             let mut blocks: Vec<_> = (0..activity.len()).collect();
-            if mode > 0.0 {
-                blocks.sort_by(|&a, &b| activity[a].total_cmp(&activity[b]));
-            }
+            blocks.sort_by(|&a, &b| activity[a].total_cmp(&activity[b]));
             for index in blocks {
                 let start = order.inputs.len();
                 order.inputs.extend((index * block..(index + 1) * block).map(|input| input as u32));
-                if mode > 0.0 {
-                    order.inputs[start..].sort_by(|&a, &b| diagonal[a as usize].total_cmp(&diagonal[b as usize]));
-                }
+                order.inputs[start..].sort_by(|&a, &b| diagonal[a as usize].total_cmp(&diagonal[b as usize]));
                 order.blocks.push(index as u32);
             }
         }
@@ -79,7 +93,7 @@ fn restore(device: &Device, x: &Tensor, order: &[u32]) -> Result<Tensor> {
 }
 
 /// Factors the Hessians. One that has no factor becomes the identity, and loses its pull.
-fn factor(device: &Device, mut hessian: Tensor, mut pull: Option<&mut Tensor>) -> Result<(Cholesky, usize)> {
+fn factor(device: &Device, hessian: &mut Tensor, mut pull: Option<&mut Tensor>) -> Result<(Cholesky, usize)> {
     let cholesky = Cholesky::new(device, hessian.view())?;
     let failed: Vec<_> =
         (0..).zip(cholesky.failures(device)?).filter_map(|(matrix, failed)| failed.then_some(matrix)).collect();
@@ -96,37 +110,43 @@ fn factor(device: &Device, mut hessian: Tensor, mut pull: Option<&mut Tensor>) -
 }
 
 pub fn solve(device: &Device, problem: Problem, format: Format, model: Scalar) -> Result<Solution> {
-    let Problem { weights, mut hessian, pull, metric } = problem;
+    let Problem { weights, mut hessian, doubts, pull, metric } = problem;
     let ([count, outputs, inputs], block) = (weights.shape(), format.block());
     let largest = device.reduce(weights, Reduction::Amax)?;
     let divisors: Vec<_> = largest.chunks(outputs).flat_map(|rows| format.divisors(rows, model)).collect();
 
     let diagonals = device.download(hessian.view().diagonal())?;
-    let share = knob("DAMP", 0.01);
-    let damping: Vec<_> =
-        diagonals.chunks(inputs).map(|diagonal| share * diagonal.iter().sum::<f32>() / inputs as f32).collect();
-    device.add(hessian.view_mut().diagonal(), 1.0, device.upload([count, 1, 1], &damping)?.view())?;
+    let damp = |(diagonal, doubt): (&[f32], &Doubt)| {
+        let ridge = (DAMPING + doubt.ridge) * diagonal.iter().sum::<f32>() / inputs as f32;
+        diagonal.iter().map(|value| value * (1.0 + doubt.shrinkage) + ridge).collect::<Vec<_>>()
+    };
+    let damped: Vec<_> = diagonals.chunks(inputs).zip(&doubts).flat_map(damp).collect();
+    device.assign(hessian.view_mut().diagonal(), device.upload([count, 1, inputs], &damped)?.view())?;
     let order = Order::new(&diagonals, inputs, block);
     let in_order = Gather { rows: Some(&order.inputs), ..Gather::default() };
-    let ordered = device.gather(hessian.view(), Gather { columns: Some(&order.inputs), ..in_order })?;
+    let mut ordered = device.gather(hessian.view(), Gather { columns: Some(&order.inputs), ..in_order })?;
     drop(hessian);
     let mut pull = pull.map(|pull| device.gather(pull.view(), in_order)).transpose()?;
-    let (cholesky, failures) = factor(device, ordered, pull.as_mut())?;
+    let (cholesky, failures) = factor(device, &mut ordered, pull.as_mut())?;
 
     let shape = [count, inputs, outputs];
     let mut state = State {
         errors: device.gather(weights.transposed(), in_order)?,
-        carry: pull.map_or_else(|| device.zeros(shape), |pull| cholesky.solve(device, pull.view()))?,
+        carry: pull.as_ref().map_or_else(|| device.zeros(shape), |pull| cholesky.solve(device, pull.view()))?,
         rounded: device.blank(shape)?,
         scales: device.blank([count, inputs / block, outputs])?,
         divisors: device.upload([count, 1, outputs], &divisors)?,
     };
-    match metric {
-        Some(metric) => metric.groups().try_for_each(|group| {
+    let rounding = format.rounding(model);
+    if let Some(metric) = metric {
+        for group in metric.groups() {
             metric.pass_on(device, &mut state.carry, group.clone())?;
-            state.round(device, cholesky.lower.view(), group, format, model)
-        })?,
-        None => state.round(device, cholesky.lower.view(), 0..outputs, format, model)?,
+            state.round(device, cholesky.lower.view(), group, rounding)?;
+        }
+    } else {
+        state.round(device, cholesky.lower.view(), 0..outputs, rounding)?;
+        // Only here: a sweep takes each output alone, and would undo what outputs passed on to each other.
+        (0..SWEEPS).try_for_each(|_| state.refine(device, ordered.view(), pull.as_ref(), rounding))?;
     }
     let (values, scales) =
         (restore(device, &state.rounded, &order.inputs)?, restore(device, &state.scales, &order.blocks)?);
@@ -142,17 +162,32 @@ struct State {
     divisors: Tensor,
 }
 
+fn panels(inputs: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..inputs).step_by(PANEL).rev().map(move |start| start..inputs.min(start + PANEL))
+}
+
 impl State {
-    fn round(
-        &mut self,
-        device: &Device,
-        lower: View,
-        outputs: Range<usize>,
-        format: Format,
-        model: Scalar,
-    ) -> Result<()> {
-        let (inputs, block, step) = (lower.width(), format.block(), PANEL.max(format.block()));
-        for panel in (0..inputs).step_by(step).rev().map(|start| start..inputs.min(start + step)) {
+    /// Moves each weight to its best value given all the others, which the first rounding could not know.
+    fn refine(&mut self, device: &Device, hessian: View, pull: Option<&Tensor>, rounding: Rounding) -> Result<()> {
+        let block = rounding.block as usize;
+        panels(hessian.width()).try_for_each(|panel| {
+            let mut gradient = device.product(hessian.rows(panel.clone()), self.errors.view(), Product::ASSIGN)?;
+            pull.iter().try_for_each(|pull| device.add(gradient.view_mut(), 1.0, pull.view().rows(panel.clone())))?;
+            device.refine_panel(Refinement {
+                hessian: hessian.rows(panel.clone()).columns(panel.clone()),
+                divisors: self.divisors.view(),
+                scales: self.scales.view().rows(panel.start / block..panel.end / block),
+                errors: self.errors.view_mut().rows(panel.clone()),
+                rounded: self.rounded.view_mut().rows(panel),
+                rounding,
+                gradient,
+            })
+        })
+    }
+
+    fn round(&mut self, device: &Device, lower: View, outputs: Range<usize>, rounding: Rounding) -> Result<()> {
+        let (inputs, block) = (lower.width(), rounding.block as usize);
+        for panel in panels(inputs) {
             if panel.end < inputs {
                 let shares = lower.rows(panel.end..inputs).columns(panel.clone()).transposed();
                 let errors = self.errors.view().rows(panel.end..inputs).columns(outputs.clone());
@@ -166,7 +201,7 @@ impl State {
             let [weights, carry, rounded] = [&mut self.errors, &mut self.carry, &mut self.rounded]
                 .map(|all| all.view_mut().rows(panel.clone()).columns(outputs.clone()));
             device.round_panel(Panel {
-                rounding: format.rounding(model),
+                rounding,
                 factor: lower.rows(panel.clone()).columns(panel.clone()),
                 divisors: self.divisors.view().columns(outputs.clone()),
                 scales: self.scales.view_mut().rows(panel.start / block..panel.end / block).columns(outputs.clone()),

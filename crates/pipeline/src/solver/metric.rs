@@ -1,11 +1,14 @@
-//! Feedback across outputs: where later layers read some directions more than others, errors hide in the rest.
+//! Feedback across outputs: where a shared projection stretches some directions more than others, errors hide in the rest.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use latentq_compute::{Cholesky, Device, Product, Tensor};
+use latentq_model::blocks::Latent;
 
-use super::knob;
+/// More groups gain under a percent, and each is a further round of kernel calls.
+const GROUPS: usize = 8;
+const DAMPING: f32 = 0.05;
 
 /// How the errors of outputs that are already rounded pass on to each earlier group of outputs.
 pub struct OutputMetric {
@@ -16,12 +19,17 @@ pub struct OutputMetric {
 }
 
 impl OutputMetric {
-    /// For a loss of `errorᵀ · gram · error`. There is none if `gram` cannot be factored.
-    pub fn new(device: &Device, mut gram: Tensor) -> Result<Option<Self>> {
+    /// The size of an error once it has left the latent space. There is none if the projection is degenerate.
+    pub fn of_latent(device: &Device, latent: &Latent) -> Result<Option<Self>> {
+        let mut up = latent.up.load(device, &[0])?;
+        if let Some(norm) = &latent.norm {
+            device.scale(up.view_mut(), device.upload([1, 1, latent.up.inputs()], &norm.gains()?)?.view())?;
+        }
+        let mut gram = device.product(up.view().transposed(), up.view(), Product::ASSIGN.exact())?;
         let size = gram.width();
         let mean = device.download(gram.view().diagonal())?.iter().sum::<f32>() / size as f32;
-        device.add(gram.view_mut().diagonal(), knob("MDAMP", 0.01), device.upload([1; 3], &[mean])?.view())?;
-        let step = size.div_ceil(knob("GROUPS", 8.0) as usize).next_multiple_of(knob("GMIN", 16.0) as usize);
+        device.add(gram.view_mut().diagonal(), DAMPING, device.upload([1; 3], &[mean])?.view())?;
+        let step = size.div_ceil(GROUPS).next_multiple_of(8);
         let lower = Cholesky::new(device, gram.view())?;
         if lower.failures(device)?[0] {
             return Ok(None);

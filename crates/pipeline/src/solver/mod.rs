@@ -3,22 +3,20 @@
 mod experts;
 mod feedback;
 mod metric;
-mod readers;
+
+use std::sync::Mutex;
 
 use anyhow::Result;
 use latentq_codec::{Format, Packed, Scalar};
-use latentq_compute::{Device, Tensor};
-use latentq_model::{Body, Id, Linear, Model, Role, Unit};
+use latentq_compute::Device;
+use latentq_model::{Block, Body, Id, Linear, Model, Role, Unit};
 use rayon::prelude::*;
 
-use self::experts::BankSolver;
+use self::experts::{BankSolver, INPUT_DOUBT};
 use self::feedback::Problem;
+use self::metric::OutputMetric;
 use crate::calibrate::Evidence;
 use crate::nearest;
-
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(format!("K_{name}")).map_or(default, |value| value.parse().unwrap())
-}
 
 /// The rounded weights of some of a unit's experts. A unit without experts has just expert 0.
 #[derive(Default)]
@@ -61,7 +59,7 @@ impl Solved {
 
 enum Kind<'a> {
     Nearest,
-    Linear(&'a Device, &'a Tensor),
+    Linear(&'a Device, &'a Evidence),
     Bank(&'a Device, Box<BankSolver<'a>>),
 }
 
@@ -86,16 +84,20 @@ impl<'a> Solver<'a> {
     pub fn new(model: &Model, device: &'a Device, unit: &'a Unit, evidence: Option<&'a Evidence>) -> Result<Self> {
         let kind = match (&unit.body, evidence) {
             (_, None) => Kind::Nearest,
-            (Body::Linear(_), Some(evidence)) => Kind::Linear(device, &evidence.seen),
+            (Body::Linear(_), Some(evidence)) => Kind::Linear(device, evidence),
             (Body::Bank(bank), Some(evidence)) => {
-                let gram = readers::output_gram(model, device, unit)?;
+                let latent = match model.sublayer(unit.stage).map(|sublayer| &sublayer.block) {
+                    Some(Block::Moe(moe)) if unit.role == Role::Experts => moe.latent.as_ref(),
+                    _ => None,
+                };
+                let metric = latent.map(|latent| OutputMetric::of_latent(device, latent)).transpose()?.flatten();
                 let mut solver = BankSolver::new(
                     device,
                     bank,
                     evidence.seen.view(),
                     evidence.routes.as_ref(),
                     &evidence.importance,
-                    gram,
+                    metric,
                 )?;
                 solver.measures_amax = evidence.amax.is_some();
                 Kind::Bank(device, Box::new(solver))
@@ -131,12 +133,13 @@ impl<'a> Solver<'a> {
                     .map(|linear| nearest::round_experts(linear, experts, format, self.model));
                 deliver(Solved { linears: linears.collect::<Result<_>>()?, ..Solved::new(experts) })
             }),
-            Kind::Linear(device, hessian) => {
-                let (linear, hessian) = (self.unit.linears()[0], device.copy(hessian.view())?);
+            Kind::Linear(device, evidence) => {
+                let (linear, hessian) = (self.unit.linears()[0], device.copy(evidence.seen.view())?);
+                let doubts = vec![INPUT_DOUBT.after(evidence.tokens as f32, linear.inputs())];
                 let weights = linear.load(device, &[0])?;
                 let solution = feedback::solve(
                     device,
-                    Problem { weights: weights.view(), hessian, pull: None, metric: None },
+                    Problem { weights: weights.view(), hessian, doubts, pull: None, metric: None },
                     format,
                     self.model,
                 )?;
@@ -149,21 +152,28 @@ impl<'a> Solver<'a> {
                 experts.sort_by_key(|&expert| std::cmp::Reverse(loads[expert]));
                 let solve = |experts: &[usize]| deliver(solver.solve(experts, format, self.model)?);
                 let squares: usize = self.unit.linears().iter().map(|linear| linear.inputs().pow(2)).sum();
-                let fitting =
-                    (device.working_memory() as usize / 8 / (size_of::<f32>() * (3 * squares + 5 * weights))).max(1);
-                match device.is_gpu() {
-                    true => experts.chunks(experts.len().div_ceil(experts.len().div_ceil(fitting))).try_for_each(solve),
-                    false => experts
-                        .chunks(fitting.max(rayon::current_num_threads().min(4 * fitting)))
-                        .try_for_each(|wave| wave.par_chunks(1).with_max_len(1).try_for_each(solve)),
+                let each = size_of::<f32>() * (3 * squares + 5 * weights);
+                let fitting = |share: usize| (device.working_memory() as usize / share / each).max(1);
+                let batch = if device.is_gpu() { fitting(16) } else { 1 };
+                let batches = Mutex::new(experts.chunks(experts.len().div_ceil(experts.len().div_ceil(batch))));
+                let next = || batches.lock().expect("no panic while locked").next();
+                let work = || std::iter::from_fn(next).try_for_each(solve);
+                if !device.is_gpu() {
+                    return (0..fitting(2).min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| work());
                 }
+                // A second batch keeps the GPU busy while the first is on the host. It gets a plain thread, since one of
+                // rayon's could steal the other batch while it holds the GPU's staging buffers.
+                std::thread::scope(|scope| {
+                    let other = scope.spawn(work);
+                    work().and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                })
             }
         }
     }
 
     /// Solves `experts` and gives the projections to run in the unit's place.
     pub fn swaps(&self, experts: Vec<usize>, format: Format) -> Result<Vec<(Id, Linear)>> {
-        let batches = std::sync::Mutex::new(Vec::new());
+        let batches = Mutex::new(Vec::new());
         self.solve(experts, format, &|solved| {
             batches.lock().expect("no panic while locked").push(solved);
             Ok(())
