@@ -88,10 +88,7 @@ KERNEL narrow(u16* out, View x, const u32* picks, const float* factors) {
     TAKE_FOUR(x);
     Four four = x.load(x.row(matrix, picks ? picks[line] : row), column);
     if (factors) EACH_OF_FOUR four.at[i] *= factors[line];
-    u32 pairs[2];
-    for (int i = 0; i < 2; i++) {
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(four.at[2 * i + 1]), "f"(four.at[2 * i]));
-    }
+    const u32 pairs[2] = {to_bf16_pair(four.at[0], four.at[1]), to_bf16_pair(four.at[2], four.at[3])};
     out += (i64)line * x.shape[2] + column;
     if (x.shape[2] % 4 == 0) {
         *(uint2*)out = make_uint2(pairs[0], pairs[1]);

@@ -66,6 +66,12 @@ INLINE float warp_max(float value) {
     return value;
 }
 
+INLINE u32 to_bf16_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(fminf(60.0f, -x))); }
 
 // An element type's values as a tiny float. The codec crate explains the arithmetic.

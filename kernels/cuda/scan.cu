@@ -99,6 +99,19 @@ INLINE void multiply(Four& sum, const Four& a, const float* b, int stride) {
     EACH_OF_FOUR sum.at[i] += part.at[i];
 }
 
+// Chunks follow one another, so a block would otherwise wait on memory three times for each.
+INLINE void prefetch_chunk(const Scan& scan, int first, int head, const Mixing* mixing) {
+    const auto prefetch = [](const float* row, int width, int from, int step) {
+        for (int column = 32 * from; column < width; column += 32 * step) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+    };
+    const int token = first + threadIdx.x % CHUNK, from = threadIdx.y * 2 + threadIdx.x / CHUNK, step = 2 * blockDim.y;
+    prefetch(scan.queries.row(token, scan.key_head(head)), scan.keys.shape[2], from, step);
+    prefetch(scan.keys.row(token, scan.key_head(head)), scan.keys.shape[2], from, step);
+    prefetch(scan.values.row(token, head), scan.values.shape[2], from, step);
+    prefetch(scan.log_decay.row(token, head), scan.log_decay.shape[2], from, step);
+    if (threadIdx.y == 0) prefetch((const float*)mixing, 2 * CHUNK * CHUNK, threadIdx.x, 32);
+}
+
 #define PROBE_STRIDE (KEY_WIDTH + 8)
 #define FADED_STRIDE (CHUNK + 2)
 
@@ -123,6 +136,7 @@ KERNEL __launch_bounds__(256) run_chunks(View out, View states, const Mixing* mi
 
     for (int chunk = 0; chunk < scan.chunks; chunk++) {
         const int first = sequence * scan.length + chunk * CHUNK, count = min(CHUNK, scan.length - chunk * CHUNK);
+        if (chunk + 3 < scan.chunks) prefetch_chunk(scan, first + 2 * CHUNK, head, mixings + (((i64)sequence * scan.chunks + chunk + 2) * scan.heads() + head));
         Four written[2], results[2] = {}, held[2] = {};
         EACH_HALF(half) EACH_OF_FOUR {
             written[half].at[i] = IN_CHUNK ? scan.values.row(first + place_of(half, i), head)[value_of(i)] : 0.0f;

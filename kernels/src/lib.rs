@@ -13,6 +13,8 @@ pub enum Source {
     Factor,
     /// Rounding with error feedback, for blocks of this many weights.
     Rounding(usize),
+    /// Attention in BF16, for keys and for values of these widths, which are multiples of 16.
+    Attention([usize; 2]),
     /// The chunked scan.
     Scan {
         /// A multiple of 16 that is at least the width of a key.
@@ -31,6 +33,10 @@ impl Source {
             Self::Rows => (String::new(), include_str!("../cuda/rows.cu")),
             Self::Factor => (String::new(), include_str!("../cuda/factor.cu")),
             Self::Rounding(block) => (format!("#define BLOCK {block}\n"), include_str!("../cuda/rounding.cu")),
+            Self::Attention([keys, values]) => (
+                format!("#define KEY_WIDTH {keys}\n#define VALUE_WIDTH {values}\n"),
+                include_str!("../cuda/attention.cu"),
+            ),
             Self::Scan { key_width, exact } => {
                 (format!("#define KEY_WIDTH {key_width}\n#define EXACT {exact}\n"), include_str!("../cuda/scan.cu"))
             }

@@ -26,6 +26,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "oracle"))
 import judge  # noqa: E402
 import k3  # noqa: E402
+from checkpoint import read_weights  # noqa: E402
 
 
 class Conv(k3.ShortConv):
@@ -60,13 +61,13 @@ def load_k3(source: Path) -> nn.Module:
     config = vendor.KimiLinearConfig(**json.loads((source / "config.json").read_text()), use_cache=False)
     config._attn_implementation, config.name_or_path = "eager", str(source)
     model = vendor.KimiLinearForCausalLM(config).float()
-    model.load_state_dict(judge.read(source))
+    model.load_state_dict(read_weights(source))
     return model.eval()
 
 
 def restore_dtypes(source: Path, out: Path) -> None:
     """The peer runs in float32 where that is faster; its size is counted with kept tensors at the source's dtype."""
-    dtypes = {name: tensor.dtype for name, tensor in judge.read(source).items()}
+    dtypes = {name: tensor.dtype for name, tensor in read_weights(source).items()}
     for file in out.glob("*.safetensors"):
         tensors = load_file(file)
         for name, tensor in tensors.items():

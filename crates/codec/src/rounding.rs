@@ -74,6 +74,18 @@ impl Feedback<'_> {
     }
 }
 
+/// Rounds one column, and adds what that costs to `loss`.
+#[inline(always)]
+fn round(grid: Grid, target: &Lanes, [step, inverse]: [&Lanes; 2], cost: f32, loss: &mut Lanes) -> Lanes {
+    let mut rounded = [0.0; LANES];
+    for lane in 0..LANES {
+        rounded[lane] = grid.snap(target[lane] * inverse[lane]) * step[lane];
+        let left = target[lane] - rounded[lane];
+        loss[lane] = (left * cost).mul_add(left, loss[lane]);
+    }
+    rounded
+}
+
 impl Rounding {
     /// The stored scale that loses least for each lane of a block. `errors` is scratch of the block's length.
     #[inline(always)]
@@ -101,7 +113,10 @@ impl Rounding {
             }
             let loss = self.replay(weights, &scales, divisors, feedback, errors, |_, _| ());
             for lane in 0..LANES {
-                best[lane] = if loss[lane] < least[lane] { scales[lane] } else { best[lane] };
+                // As a mask, since the compiler turns an `if` here into a branch for each lane.
+                let better = u32::from(loss[lane] < least[lane]).wrapping_neg();
+                best[lane] =
+                    f32::from_bits(best[lane].to_bits() ^ (better & (best[lane].to_bits() ^ scales[lane].to_bits())));
                 least[lane] = min(loss[lane], least[lane]);
             }
         }
@@ -124,19 +139,23 @@ impl Rounding {
             step[lane] = scales[lane] / divisors[lane];
             inverse[lane] = 1.0 / step[lane];
         }
-        for (column, weight) in weights.iter().enumerate().rev() {
-            let (target, cost) = match feedback {
-                Some(feedback) => (feedback.target(column, weight, errors), feedback.costs[column]),
-                None => (*weight, 1.0),
-            };
-            let (mut rounded, mut error) = ([0.0; LANES], [0.0; LANES]);
-            for lane in 0..LANES {
-                rounded[lane] = self.grid.snap(target[lane] * inverse[lane]) * step[lane];
-                error[lane] = weight[lane] - rounded[lane];
-                let left = target[lane] - rounded[lane];
-                loss[lane] = (left * cost).mul_add(left, loss[lane]);
+        let grid = self.grid;
+        let columns = weights.iter().enumerate().rev();
+        let Some(feedback) = feedback else {
+            for (column, weight) in columns {
+                keep(column, &round(grid, weight, [&step, &inverse], 1.0, &mut loss));
             }
-            errors[column] = error;
+            return loss;
+        };
+        for (column, weight) in columns {
+            let rounded = round(
+                grid,
+                &feedback.target(column, weight, errors),
+                [&step, &inverse],
+                feedback.costs[column],
+                &mut loss,
+            );
+            errors[column] = std::array::from_fn(|lane| weight[lane] - rounded[lane]);
             keep(column, &rounded);
         }
         loss

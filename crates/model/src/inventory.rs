@@ -82,6 +82,11 @@ impl Unit {
         }
     }
 
+    /// Its identity, which is that of its first projection.
+    pub fn id(&self) -> crate::Id {
+        self.linears()[0].id
+    }
+
     /// All of its matrices.
     pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
         self.linears().into_iter().flat_map(Linear::parts)

@@ -10,6 +10,8 @@ use latentq_model::{Body, Id, Model, Run, Stream, Tap, Unit};
 use crate::pass::batches;
 use crate::solver::Solver;
 
+const TYPICAL_TOKENS: usize = 4096;
+
 /// What calibration saw of one unit.
 pub struct Evidence {
     /// A bank's inputs, `[1, tokens, width]`, or a projection's Hessian.
@@ -18,6 +20,8 @@ pub struct Evidence {
     pub routes: Option<Routes>,
     /// For a bank, the factor on each token's error.
     pub importance: Vec<f32>,
+    /// For a bank, token ids from all over the text.
+    pub typical_tokens: Vec<u32>,
     /// The largest input, if that was asked for.
     pub amax: Option<f32>,
     /// How many tokens it has seen.
@@ -50,7 +54,7 @@ pub struct Findings(HashMap<Id, Evidence>);
 
 impl Findings {
     pub fn on(&self, unit: &Unit) -> Option<&Evidence> {
-        self.0.get(&unit.linears()[0].id)
+        self.0.get(&unit.id())
     }
 }
 
@@ -75,10 +79,10 @@ impl Calibration {
                 Body::Bank(bank) => (device.blank([1, self.tokens, bank.width()])?, true),
                 Body::Linear(linear) => (device.zeros([1, linear.inputs(), linear.inputs()])?, false),
             };
-            let (importance, amax) = (Vec::new(), self.measures_amax.then_some(0.0));
+            let (importance, typical_tokens, amax) = (Vec::new(), Vec::new(), self.measures_amax.then_some(0.0));
             findings.insert(
-                unit.linears()[0].id,
-                Evidence { seen, routes: None, importance, amax, keeps_inputs, tokens: 0 },
+                unit.id(),
+                Evidence { seen, routes: None, importance, typical_tokens, amax, keeps_inputs, tokens: 0 },
             );
         }
         let findings = Mutex::new(findings);
@@ -93,16 +97,22 @@ impl Calibration {
         let mut findings = findings.into_inner().expect("no panic while locked");
         for evidence in findings.values_mut().filter(|evidence| evidence.keeps_inputs) {
             evidence.importance = self.importance(device)?;
+            let tokens = self.streams.iter().flat_map(|stream| &stream.tokens);
+            evidence.typical_tokens = tokens.step_by((self.tokens / TYPICAL_TOKENS) | 1).copied().collect();
         }
         Ok(Findings(findings))
     }
 
-    /// Later layers normalize the stream, so an error counts in proportion to the stream that it joins.
+    /// Later layers normalize the stream, so a token whose stream is huge would count for too much in a Hessian.
+    /// It is only half corrected for: such tokens are attention's sinks, and every other token reads them.
     fn importance(&self, device: &Device) -> Result<Vec<f32>> {
         let energies = self.streams.iter().map(|stream| device.reduce(stream.hidden(), Reduction::Energy));
         let energies = energies.collect::<Result<Vec<_>>>()?.concat();
         let mut sorted = energies.clone();
         let median = *sorted.select_nth_unstable_by(energies.len() / 2, f32::total_cmp).1;
-        Ok(energies.iter().map(|energy| (median.max(f32::MIN_POSITIVE) / energy).clamp(1e-6, 16.0).sqrt()).collect())
+        Ok(energies
+            .iter()
+            .map(|energy| (median.max(f32::MIN_POSITIVE) / energy).clamp(1e-8, 16.0).sqrt().sqrt())
+            .collect())
     }
 }

@@ -26,7 +26,7 @@ pub use events::{Event, Events};
 pub use inspect::{Inspection, inspect};
 pub use quantize::{Outcome, quantize};
 pub use recipe::{Activations, Bytes, CalibrationOptions, DeviceOptions, Method, Recipe, Rule};
-pub use sensitivity::{Analysis, Sensitivity, analyze};
+pub use sensitivity::{Analysis, Response, Sensitivity, analyze};
 pub use staging::write_atomically;
 pub use subject::Subject;
 pub use text::evaluation_windows;

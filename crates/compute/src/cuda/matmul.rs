@@ -107,7 +107,8 @@ impl Cuda {
         self.gemm(name, out.raw(), [Side::of(a.raw()), Side::of(b.raw())], a.width(), product)
     }
 
-    fn narrow(&self, x: View, gather: Gather) -> Result<Operand> {
+    /// Dense BF16 rows.
+    pub(super) fn narrow(&self, x: View, gather: Gather) -> Result<CudaSlice<u16>> {
         let (shape, mut source) = (gather.shape(x.shape), x.raw());
         let (picks, factors) = (self.gpu.upload_optional(gather.rows)?, self.gpu.upload_optional(gather.factors)?);
         let (out, config) = (self.gpu.allocate(shape.iter().product())?, four_per_thread(shape, x));
@@ -118,14 +119,14 @@ impl Cuda {
             config,
             &[&address(&out), &source, &optional(&picks), &optional(&factors)],
         )?;
-        Ok(Operand::Narrow(out))
+        Ok(out)
     }
 
     pub(super) fn add_gram_of_rows(&self, out: ViewMut, x: View, gather: Gather) -> Result<()> {
         let [count, rows, width] = gather.shape(x.shape);
         assert!(out.shape == [count, width, width] && gather.columns.is_none());
         let operand = if self.precision == Precision::Fast {
-            self.narrow(x, gather)?
+            Operand::Narrow(self.narrow(x, gather)?)
         } else {
             Operand::Wide(self.gather(x, gather)?)
         };
@@ -136,7 +137,7 @@ impl Cuda {
     pub(super) fn prepare_weights(&self, weights: Tensor) -> Result<Weights> {
         let shape = weights.shape;
         let form = if self.precision == Precision::Fast {
-            self.narrow(weights.view(), Gather::default())?
+            Operand::Narrow(self.narrow(weights.view(), Gather::default())?)
         } else {
             Operand::Wide(weights)
         };
@@ -149,7 +150,7 @@ impl Cuda {
         assert_eq!([x.shape[0], groups.map_or(1, |groups| groups.ends.len()), x.width()], [1, count, inputs]);
         let picks = groups.and_then(|groups| groups.sources);
         let gathered = match form {
-            Operand::Narrow(_) => Some(self.narrow(x, Gather { rows: picks, ..Gather::default() })?),
+            Operand::Narrow(_) => Some(Operand::Narrow(self.narrow(x, Gather { rows: picks, ..Gather::default() })?)),
             Operand::Wide(_) if picks.is_none() => None,
             Operand::Wide(_) => Some(Operand::Wide(self.gather(x, Gather { rows: picks, ..Gather::default() })?)),
         };

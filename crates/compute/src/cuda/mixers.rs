@@ -36,7 +36,7 @@ impl Cuda {
         ]))
     }
 
-    pub(super) fn attend_in_bands(
+    pub(super) fn attend_causally(
         &self,
         queries: View,
         keys: View,
@@ -44,6 +44,35 @@ impl Cuda {
         length: usize,
         scale: f32,
     ) -> Result<Tensor> {
+        let ([tokens, heads, _], key_heads, widths) = (queries.shape, keys.shape[1], [keys.width(), values.width()]);
+        assert!(queries.width() == widths[0] && tokens.is_multiple_of(length) && heads.is_multiple_of(key_heads));
+        if self.precision == Precision::Exact || widths.iter().any(|width| !width.is_multiple_of(16) || *width > 256) {
+            return self.attend_in_bands(queries, keys, values, length, scale);
+        }
+        let (keys, values) = (self.narrow(keys, Gather::default())?, self.narrow(values, Gather::default())?);
+        let out = self.gpu.blank([tokens, heads, widths[1]])?;
+        // Two tiles of 32 padded keys and values, in BF16.
+        let config =
+            blocks([tokens / length * heads, length.div_ceil(128)], [32, 8], 32 * (widths[0] + widths[1] + 16));
+        self.gpu.launch(
+            Source::Attention(widths),
+            "attend",
+            config,
+            &[
+                &out.raw(),
+                &queries.raw_rows(),
+                &address(&keys),
+                &address(&values),
+                &(key_heads as i32),
+                &(length as i32),
+                &scale,
+            ],
+        )?;
+        Ok(out)
+    }
+
+    /// Through cuBLAS, for full precision and for any widths.
+    fn attend_in_bands(&self, queries: View, keys: View, values: View, length: usize, scale: f32) -> Result<Tensor> {
         let ([tokens, heads, _], [_, key_heads, width]) = (queries.shape, values.shape);
         let [queries, keys, values] = [queries, keys, values].map(|x| self.by_key_head(x, key_heads, length));
         let (queries, keys, values, group) = (queries?, keys?, values?, heads / key_heads);

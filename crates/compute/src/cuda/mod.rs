@@ -220,7 +220,7 @@ impl Backend for Cuda {
     }
 
     fn attend(&self, queries: View, keys: View, values: View, length: usize, scale: f32) -> Result<Tensor> {
-        self.attend_in_bands(queries, keys, values, length, scale)
+        self.attend_causally(queries, keys, values, length, scale)
     }
 
     fn scan(&self, scan: Scan, states: &mut Tensor) -> Result<Tensor> {

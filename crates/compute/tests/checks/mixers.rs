@@ -4,9 +4,13 @@ use latentq_compute::Scan;
 use super::{Bench, dot, noise};
 
 pub fn attention(bench: &Bench) -> Result<()> {
-    for [sequences, length, heads, key_heads, width, value_width] in
-        [[1, 1, 2, 2, 8, 8], [3, 77, 6, 2, 20, 12], [1, 700, 2, 1, 64, 64]]
-    {
+    for [sequences, length, heads, key_heads, width, value_width] in [
+        [1, 1, 2, 2, 8, 8],
+        [3, 77, 6, 2, 20, 12],
+        [1, 700, 2, 1, 64, 64],
+        [2, 161, 4, 2, 48, 32],
+        [2, 40, 1, 1, 256, 256],
+    ] {
         let tokens = sequences * length;
         let ((queries, q), (keys, k)) =
             (bench.random([tokens, heads, width], 1)?, bench.random([tokens, key_heads, width], 2)?);

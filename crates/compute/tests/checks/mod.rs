@@ -66,8 +66,15 @@ impl Bench {
 
 pub fn kernels_compile(capability: i32) -> Result<()> {
     let scans = [true, false].map(|exact| Source::Scan { key_width: 128, exact });
-    let sources =
-        [Source::Codec, Source::Elementwise, Source::Rows, Source::Factor, Source::Rounding(16), Source::Rounding(128)];
+    let sources = [
+        Source::Codec,
+        Source::Elementwise,
+        Source::Rows,
+        Source::Factor,
+        Source::Attention([192, 128]),
+        Source::Rounding(16),
+        Source::Rounding(128),
+    ];
     for source in sources.into_iter().chain(scans) {
         ensure!(compile_kernels(source, capability)?.starts_with(b"\x7fELF"), "{source:?} gave no machine code");
     }

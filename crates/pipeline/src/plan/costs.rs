@@ -20,7 +20,7 @@ pub fn packed_bytes(unit: &Unit, format: Format, model: Scalar) -> u64 {
     bytes * unit.linears()[0].count as u64
 }
 
-/// Damage, which adds up across units: a power of KL where that was measured, and a rounding error where not.
+/// Damage, which adds up across units: from KL where that was measured, and a rounding error where not.
 pub struct Costs<'a> {
     measured: Option<(&'a Sensitivity, HashMap<(&'a str, Format), f64>)>,
     /// Each format's error on bell-shaped weights.
@@ -63,17 +63,12 @@ impl<'a> Costs<'a> {
         Ok(self.damage_of(kl))
     }
 
-    fn exponent(&self) -> f64 {
-        self.measured.as_ref().map_or(1.0, |(found, _)| found.exponent)
-    }
-
     pub fn damage_of(&self, kl: f64) -> f64 {
-        kl.powf(self.exponent().recip())
+        self.measured.as_ref().map_or(kl, |(found, _)| found.response.damage(kl))
     }
 
     /// The KL of several choices together, if all were measured.
     pub fn joint_kl(&self, kls: impl Iterator<Item = Option<f64>>) -> Option<f64> {
-        self.measured.as_ref()?;
-        Some(kls.map(|kl| Some(self.damage_of(kl?))).sum::<Option<f64>>()?.powf(self.exponent()))
+        Some(self.measured.as_ref()?.0.response.joint_kl(kls.collect::<Option<Vec<_>>>()?.into_iter()))
     }
 }

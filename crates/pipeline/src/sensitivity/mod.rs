@@ -1,6 +1,8 @@
 //! How much each unit's rounding costs in KL, in each format.
 
 mod predict;
+mod response;
+mod stand_ins;
 mod sweep;
 
 use std::path::Path;
@@ -14,6 +16,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::predict::predict;
+pub use self::response::Response;
 use self::sweep::{Sweep, Trial};
 use crate::plan::packed_bytes;
 use crate::text::{Sample, Texts};
@@ -32,8 +35,8 @@ pub struct Sensitivity {
     pub exact: bool,
     /// The tokens that KL was taken on.
     pub tokens: usize,
-    /// The KL of several units together is `(Σ kl^(1/exponent))^exponent`.
-    pub exponent: f64,
+    /// How the KL of several units together follows from that of each.
+    pub response: Response,
     /// The units, in the order of the forward pass.
     pub units: Vec<UnitCosts>,
 }
@@ -84,14 +87,14 @@ fn fitting<'a>(unit: &'a Unit, formats: &'a [Format]) -> impl Iterator<Item = Fo
 impl Sensitivity {
     const VERSION: u32 = 1;
 
-    fn new(method: Method, sample: &Sample, exponent: f64, units: Vec<UnitCosts>) -> Self {
+    fn new(method: Method, sample: &Sample, response: Response, units: Vec<UnitCosts>) -> Self {
         Self {
             format_version: Self::VERSION,
             source_fingerprint: String::new(),
             method,
             exact: false,
             tokens: sample.probes.len(),
-            exponent,
+            response,
             units,
         }
     }
@@ -104,9 +107,9 @@ impl Sensitivity {
             "{file} has format version {}; upgrade latentq to read it",
             found.format_version
         );
-        let is_sound = (0.1..=2.0).contains(&found.exponent)
-            && found.units.iter().flat_map(|unit| &unit.formats).all(|cost| cost.kl >= 0.0);
-        ensure!(is_sound, "{file} has a negative `kl` or an impossible `exponent`; run `latentq analyze` again");
+        let is_sound =
+            found.response.flips >= 0.0 && found.units.iter().flat_map(|unit| &unit.formats).all(|cost| cost.kl >= 0.0);
+        ensure!(is_sound, "{file} has a negative `kl` or `flips`; run `latentq analyze` again");
         ensure!(
             found.source_fingerprint == inventory.checkpoint.fingerprint(),
             "{file} is about another checkpoint; run `latentq analyze` on this one"
@@ -151,22 +154,6 @@ pub fn analyze(model: &Model, options: &Analysis, events: Events) -> Result<Sens
     Ok(Sensitivity { source_fingerprint: model.inventory.checkpoint.fingerprint(), ..found })
 }
 
-/// The exponent under which the parts add up to the whole.
-///
-/// It is below one where routers flip, since flips grow with the size of an error and not with its square.
-fn fit_exponent(parts: &[f64], whole: f64) -> f64 {
-    let (mut low, mut high) = (0.5, 1.0);
-    for _ in 0..30 {
-        let middle: f64 = (low + high) / 2.0;
-        *if parts.iter().map(|kl| kl.powf(middle.recip())).sum::<f64>().powf(middle) > whole {
-            &mut high
-        } else {
-            &mut low
-        } = middle;
-    }
-    high
-}
-
 fn swap_and_rerun(
     model: &Model,
     device: &Device,
@@ -194,5 +181,5 @@ fn swap_and_rerun(
     let mut kls = kls.into_iter();
     let costs =
         units.iter().map(|unit| UnitCosts::new(&model.inventory, unit, fitting(unit, formats).zip(&mut kls))).collect();
-    Ok(Sensitivity { exact: true, ..Sensitivity::new(method, sample, fit_exponent(&parts, whole), costs) })
+    Ok(Sensitivity { exact: true, ..Sensitivity::new(method, sample, Response::fit(&parts, whole), costs) })
 }

@@ -3,27 +3,20 @@
 //! The stream gives the stage's KL for each unit of output error. A unit's own error comes from rerunning only its
 //! stage, the solver's gain from solving a few experts, and the ratios between formats from a sample of rows.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 
 use anyhow::Result;
 use latentq_codec::{Format, Scalar};
 use latentq_compute::Device;
-use latentq_model::{Id, Model, Role, Unit};
+use latentq_model::{Model, Role, Unit};
 
+use super::stand_ins::{PROBE_FORMAT, StandIns};
 use super::sweep::{Stage, Swaps, Sweep, Trial};
-use super::{Sensitivity, UnitCosts, fit_exponent, fitting};
+use super::{Response, Sensitivity, UnitCosts, fitting};
 use crate::nearest::relative_error;
 use crate::solver::Solver;
 use crate::text::Sample;
 use crate::{Events, Method};
-
-/// Its blocks are the shortest, so it fits wherever any format does.
-const PROBE_FORMAT: Format = Format::Nvfp4;
-
-fn key(unit: &Unit) -> Id {
-    unit.linears()[0].id
-}
 
 /// The error of each format on some of the unit's rows, over that of the probe's format.
 fn format_ratios(unit: &Unit, formats: &[Format], model: Scalar) -> Result<Vec<(Format, f64)>> {
@@ -49,8 +42,8 @@ fn solver_gain(stage: &Stage, unit: &Unit, solver: &Solver, loads: &[usize], mod
     let mut experts = solver.experts();
     experts.sort_by_key(|&expert| std::cmp::Reverse(loads[expert]));
     experts.truncate((loads.len() / 16).clamp(2, 16));
-    let plain = stage.error(&Solver::nearest(unit, model).swaps(experts.clone(), PROBE_FORMAT)?)?;
-    Ok(if plain > 0.0 { stage.error(&solver.swaps(experts, PROBE_FORMAT)?)? / plain } else { 1.0 })
+    let plain = stage.error_once(&Solver::nearest(unit, model).swaps(experts.clone(), PROBE_FORMAT)?)?;
+    Ok(if plain > 0.0 { stage.error_once(&solver.swaps(experts, PROBE_FORMAT)?)? / plain } else { 1.0 })
 }
 
 pub fn predict(
@@ -77,15 +70,8 @@ pub fn predict(
     };
     trials.insert(0, trials.iter().filter(|trial| is_bulk(trial)).flatten().copied().collect());
 
-    let stand_ins = RefCell::new(HashMap::<Id, Swaps>::new());
-    let nearest = |unit: &Unit| {
-        let solver = Solver::nearest(unit, scalar);
-        let known = stand_ins.borrow().get(&key(unit)).cloned();
-        let swaps = known.map_or_else(|| solver.swaps(solver.experts(), PROBE_FORMAT), Ok)?;
-        stand_ins.borrow_mut().retain(|id, _| units.iter().any(|other| key(other) == *id && other.stage == unit.stage));
-        stand_ins.borrow_mut().insert(key(unit), swaps.clone());
-        anyhow::Ok(swaps)
-    };
+    let stand_ins = StandIns::new(units, scalar);
+    let nearest = |unit: &Unit| stand_ins.of(unit);
     // Each unit's error as a share of the error in its stage's stream.
     let mut shares = HashMap::new();
     let mut visit = |stage: &Stage| {
@@ -93,7 +79,7 @@ pub fn predict(
         let probe_error =
             stage.error(&trial.iter().map(|(unit, _)| nearest(unit)).collect::<Result<Vec<_>>>()?.concat())?;
         for unit in units.iter().filter(|unit| unit.stage == stage.index) {
-            let is_alone = trial.len() == 1 && key(trial[0].0) == key(unit);
+            let is_alone = trial.len() == 1 && trial[0].0.id() == unit.id();
             let share = |swaps: &Swaps| anyhow::Ok(stage.error(swaps)? / probe_error.max(f64::MIN_POSITIVE));
             let rounded = || if is_alone { Ok(1.0) } else { share(&nearest(unit)?) };
             let solver = stage.solver(unit)?;
@@ -102,7 +88,7 @@ pub fn predict(
                 Some(loads) => rounded()? * solver_gain(stage, unit, &solver, &loads, scalar)?,
                 None => share(&solver.swaps(vec![0], PROBE_FORMAT)?)?,
             };
-            shares.insert(key(unit), (share, format_ratios(unit, formats, scalar)?));
+            shares.insert(unit.id(), (share, format_ratios(unit, formats, scalar)?));
         }
         Ok(())
     };
@@ -110,16 +96,16 @@ pub fn predict(
     let kls = sweep.run(&trials, &mut |_, unit, _| nearest(unit), &mut visit)?;
 
     let singles = || trials.iter().zip(&kls).skip(1);
-    let exponent =
-        fit_exponent(&singles().filter(|(trial, _)| is_bulk(trial)).map(|(_, kl)| *kl).collect::<Vec<_>>(), kls[0]);
-    let stage_kls: HashMap<_, _> = singles().map(|(trial, kl)| (trial[0].0.stage, kl)).collect();
+    let response =
+        Response::fit(&singles().filter(|(trial, _)| is_bulk(trial)).map(|(_, kl)| *kl).collect::<Vec<_>>(), kls[0]);
+    let stage_damage: HashMap<_, _> = singles().map(|(trial, kl)| (trial[0].0.stage, response.damage(*kl))).collect();
     let costs = units.iter().map(|unit| {
-        let (share, ratios) = &shares[&key(unit)];
+        let (share, ratios) = &shares[&unit.id()];
         UnitCosts::new(
             &model.inventory,
             unit,
-            ratios.iter().map(|&(format, ratio)| (format, stage_kls[&unit.stage] * (share * ratio).powf(exponent))),
+            ratios.iter().map(|&(format, ratio)| (format, response.kl(stage_damage[&unit.stage] * share * ratio))),
         )
     });
-    Ok(Sensitivity::new(method, sample, exponent, costs.collect()))
+    Ok(Sensitivity::new(method, sample, response, costs.collect()))
 }

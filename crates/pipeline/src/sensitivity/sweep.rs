@@ -15,6 +15,8 @@ use crate::pass::stream_capacity;
 use crate::solver::Solver;
 use crate::text::Sample;
 
+const RESIDENT_STAND_INS: usize = 2;
+
 /// Units to round together, in the order of their stages.
 pub type Trial<'a> = Vec<(&'a Unit, Format)>;
 pub type Swaps = Vec<(Id, Linear)>;
@@ -34,12 +36,17 @@ impl Stage<'_> {
         Solver::new(self.run.model, self.run.device, unit, self.findings.on(unit))
     }
 
+    /// [`Stage::error`] for weights that are needed only once.
+    pub fn error_once(&self, swaps: &[(Id, Linear)]) -> Result<f64> {
+        self.error(swaps).inspect(|_| swaps.iter().for_each(|(_, linear)| self.run.resident.evict(linear)))
+    }
+
     /// The energy of the error that `swaps` cause here, relative to each token's own.
     pub fn error(&self, swaps: &[(Id, Linear)]) -> Result<f64> {
         let device = self.run.device;
         let mut stream = self.before.fork(device)?;
         Run { swaps, ..self.run }.advance(self.index, &mut stream)?;
-        swaps.iter().for_each(|(_, linear)| self.run.resident.evict(linear));
+
         let mut difference = device.copy(stream.hidden())?;
         device.add(difference.view_mut(), -1.0, self.after.hidden())?;
         let (errors, energies) = (
@@ -102,7 +109,7 @@ impl Sweep<'_> {
             for (trial, perturbed) in trials.iter().zip(&mut perturbed) {
                 let mut swaps = Swaps::new();
                 for &(unit, format) in trial.iter().filter(|(unit, _)| unit.stage == index) {
-                    swaps.extend_from_slice(match rounded.entry((unit.linears()[0].id, format)) {
+                    swaps.extend_from_slice(match rounded.entry((unit.id(), format)) {
                         Entry::Occupied(known) => known.into_mut(),
                         Entry::Vacant(new) => new.insert(round(&stage, unit, format)?),
                     });
@@ -113,7 +120,10 @@ impl Sweep<'_> {
                 };
                 let Some(mut stream) = stream else { continue };
                 Run { swaps: &swaps, ..run }.advance(index, &mut stream)?;
-                swaps.iter().for_each(|(_, linear)| resident.evict(linear));
+                // With many trials in a stage, their weights would add up.
+                if rounded.len() > RESIDENT_STAND_INS {
+                    swaps.iter().for_each(|(_, linear)| resident.evict(linear));
+                }
                 swaps.retain(|_| index + 1 == model.stages());
                 *perturbed = Some((stream, swaps));
                 self.events.advance(1);

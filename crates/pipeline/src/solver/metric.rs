@@ -1,14 +1,17 @@
-//! Feedback across outputs: where a shared projection stretches some directions more than others, errors hide in the rest.
+//! Feedback across outputs: where what follows stretches some directions more than others, errors hide in the rest.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use latentq_compute::{Cholesky, Device, Product, Tensor};
-use latentq_model::blocks::Latent;
+use latentq_model::blocks::Norm;
+use latentq_model::{Block, Model, Role, Unit};
 
 /// More groups gain under a percent, and each is a further round of kernel calls.
 const GROUPS: usize = 8;
 const DAMPING: f32 = 0.05;
+/// The weight of tokens that a sample of the text lacks, whose rows may point anywhere.
+const UNSEEN_TOKENS: f32 = 0.2;
 
 /// How the errors of outputs that are already rounded pass on to each earlier group of outputs.
 pub struct OutputMetric {
@@ -18,14 +21,55 @@ pub struct OutputMetric {
     shares: Vec<Option<Tensor>>,
 }
 
+/// Weights as they act on the input of the norm before them.
+fn behind(device: &Device, mut weights: Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+    if let Some(norm) = norm {
+        let gains = device.upload([1, 1, weights.width()], &norm.gains()?)?;
+        device.scale(weights.view_mut(), gains.view())?;
+    }
+    Ok(weights)
+}
+
+/// The covariance of the head's rows over typical tokens: a shift that moves all their logits alike costs nothing.
+fn head_gram(model: &Model, device: &Device, tokens: &[u32]) -> Result<Tensor> {
+    let (head, width, count) = (model.network.head.parts()[0].stored()?, model.width(), tokens.len());
+    let pieces: Vec<_> = tokens.iter().map(|&token| head.rows(token as usize..token as usize + 1, width)).collect();
+    let mut rows = behind(device, device.load([1, count, width], &pieces)?, Some(&model.network.output.norm))?;
+    let shares = device.upload([1, 1, count], &vec![1.0 / count as f32; count])?;
+    let mean = device.product(shares.view(), rows.view(), Product::ASSIGN.exact())?;
+    device.add(rows.view_mut(), -1.0, mean.view())?;
+    let mut gram = device.product(rows.view().transposed(), rows.view(), Product::ASSIGN.exact())?;
+    let floor = device.upload([1; 3], &[device.energy(rows.view())? as f32 / width as f32])?;
+    device.add(gram.view_mut().diagonal(), UNSEEN_TOKENS, floor.view())?;
+    Ok(gram)
+}
+
 impl OutputMetric {
-    /// The size of an error once it has left the latent space. There is none if the projection is degenerate.
-    pub fn of_latent(device: &Device, latent: &Latent) -> Result<Option<Self>> {
-        let mut up = latent.up.load(device, &[0])?;
-        if let Some(norm) = &latent.norm {
-            device.scale(up.view_mut(), device.upload([1, 1, latent.up.inputs()], &norm.gains()?)?.view())?;
-        }
-        let mut gram = device.product(up.view().transposed(), up.view(), Product::ASSIGN.exact())?;
+    /// What a bank's errors cost, where that is known to differ by direction: behind a latent projection, and just
+    /// before the head. `tokens` are typical of the text. Elsewhere the residual stream is too even to gain from.
+    pub fn of(model: &Model, device: &Device, unit: &Unit, tokens: &[u32]) -> Result<Option<Self>> {
+        let head = (unit.stage + 2 == model.stages()).then(|| head_gram(model, device, tokens)).transpose()?;
+        let gram = match model.sublayer(unit.stage).map(|sublayer| &sublayer.block) {
+            Some(Block::Moe(moe))
+                if unit.role == Role::Experts
+                    && let Some(latent) = &moe.latent =>
+            {
+                let up = behind(device, latent.up.load(device, &[0])?, latent.norm.as_ref())?;
+                let weighted =
+                    head.map(|head| device.product(head.view(), up.view(), Product::ASSIGN.exact())).transpose()?;
+                Some(device.product(
+                    up.view().transposed(),
+                    weighted.as_ref().unwrap_or(&up).view(),
+                    Product::ASSIGN.exact(),
+                )?)
+            }
+            _ => head,
+        };
+        Ok(gram.map(|gram| Self::new(device, gram)).transpose()?.flatten())
+    }
+
+    /// For a loss of `errorᵀ · gram · error`. There is none if `gram` cannot be factored.
+    fn new(device: &Device, mut gram: Tensor) -> Result<Option<Self>> {
         let size = gram.width();
         let mean = device.download(gram.view().diagonal())?.iter().sum::<f32>() / size as f32;
         device.add(gram.view_mut().diagonal(), DAMPING, device.upload([1; 3], &[mean])?.view())?;

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use anyhow::Result;
 use latentq_codec::{Format, Packed, Scalar};
 use latentq_compute::Device;
-use latentq_model::{Block, Body, Id, Linear, Model, Role, Unit};
+use latentq_model::{Body, Id, Linear, Model, Role, Unit};
 use rayon::prelude::*;
 
 use self::experts::{BankSolver, INPUT_DOUBT};
@@ -86,11 +86,7 @@ impl<'a> Solver<'a> {
             (_, None) => Kind::Nearest,
             (Body::Linear(_), Some(evidence)) => Kind::Linear(device, evidence),
             (Body::Bank(bank), Some(evidence)) => {
-                let latent = match model.sublayer(unit.stage).map(|sublayer| &sublayer.block) {
-                    Some(Block::Moe(moe)) if unit.role == Role::Experts => moe.latent.as_ref(),
-                    _ => None,
-                };
-                let metric = latent.map(|latent| OutputMetric::of_latent(device, latent)).transpose()?.flatten();
+                let metric = OutputMetric::of(model, device, unit, &evidence.typical_tokens)?;
                 let mut solver = BankSolver::new(
                     device,
                     bank,

@@ -4,6 +4,7 @@ mod amx;
 mod avx512;
 
 use std::arch::x86_64::*;
+use std::mem::MaybeUninit;
 
 use ndarray::{ArrayView2, ArrayViewMut2, s};
 use rayon::prelude::*;
@@ -63,11 +64,16 @@ impl Bf16 {
         };
         let count = lines.div_ceil(STEP) * depth;
         let mut steps = Vec::with_capacity(count);
-        let strips = steps.spare_capacity_mut()[..count].par_chunks_mut(depth).with_min_len(64usize.div_ceil(depth));
-        strips.enumerate().for_each(|(strip, steps)| {
-            for (step, tiles) in steps.iter_mut().enumerate() {
+        // Across the runs, several strips go together, so that each run is read in long pieces.
+        let together = if along_depth { 64usize.div_ceil(depth) } else { 16 };
+        steps.spare_capacity_mut()[..count].par_chunks_mut(together * depth).enumerate().for_each(|(task, steps)| {
+            let strips = steps.len() / depth;
+            for turn in 0..steps.len() {
+                let (strip, step) =
+                    if along_depth { (turn / depth, turn % depth) } else { (turn % strips, turn / strips) };
+                let (line, out) = ((task * together + strip) * STEP, &mut steps[strip * depth + step]);
                 // SAFETY: `self` proves that the processor has the instructions.
-                tiles.write(unsafe { pack_step(&runs, strip * STEP, step * STEP, along_depth, lines_as_columns) });
+                unsafe { pack_step(&runs, line, step * STEP, along_depth, lines_as_columns, out) };
             }
         });
         // SAFETY: the loop above wrote each of the first `count` steps.
@@ -80,37 +86,43 @@ fn adjacent(run: ndarray::ArrayView1<'_, f32>) -> &[f32] {
     run.to_slice().expect("an operand has adjacent values along one axis")
 }
 
-/// Sixteen values of a run, with zeros past its end or in place of a run that is not there.
-#[inline]
-#[target_feature(enable = "avx512f")]
-fn load(run: Option<&&[f32]>, start: usize) -> __m512 {
-    let values = run.and_then(|run| run.get(start..)).unwrap_or_default();
-    let mask = ((1u32 << values.len().min(16)) - 1) as u16;
-    // SAFETY: the mask leaves out every lane past the end of `values`.
-    unsafe { _mm512_maskz_loadu_ps(mask, values.as_ptr()) }
-}
-
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-fn pack_step(runs: &[&[f32]], line: usize, depth: usize, along_depth: bool, lines_as_columns: bool) -> [Tile; 2] {
+fn pack_step(
+    runs: &[&[f32]],
+    line: usize,
+    depth: usize,
+    along_depth: bool,
+    lines_as_columns: bool,
+    out: &mut MaybeUninit<[Tile; 2]>,
+) {
+    let (first_run, start) = if along_depth { (line, depth) } else { (depth, line) };
+    let runs = &runs[first_run..runs.len().min(first_run + STEP)];
+    let present = runs[0].len().saturating_sub(start).min(STEP);
+    let masks = [0, 16].map(|half| (((1u64 << present) - 1) >> half) as u16);
+    // Half of a run's 32 values, with zeros past its end or in place of a run that is not there.
+    let load = |run: usize, half: usize| match runs.get(run) {
+        // SAFETY: all runs are equally long, and the mask leaves out every lane past their end.
+        Some(run) => unsafe { _mm512_maskz_loadu_ps(masks[half], run.as_ptr().wrapping_add(start + 16 * half)) },
+        None => _mm512_setzero_ps(),
+    };
     let interleave: __m512i = bytemuck::cast(std::array::from_fn::<u16, 32, _>(|at| (at / 2 + at % 2 * 16) as u16));
     // SAFETY: both types are 64 plain bytes.
     let narrow = |low, high| unsafe { std::mem::transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high, low)) };
     let mut tiles = [[_mm512_setzero_si512(); 16]; 2];
-    for (tile, line) in tiles.iter_mut().zip([line, line + 16]) {
+    for (half, tile) in tiles.iter_mut().enumerate() {
         for (row, pairs) in tile.iter_mut().enumerate() {
             *pairs = if along_depth {
-                narrow(load(runs.get(line + row), depth), load(runs.get(line + row), depth + 16))
+                narrow(load(16 * half + row, 0), load(16 * half + row, 1))
             } else {
-                let (even, odd) = (runs.get(depth + 2 * row), runs.get(depth + 2 * row + 1));
-                _mm512_permutexvar_epi16(interleave, narrow(load(even, line), load(odd, line)))
+                _mm512_permutexvar_epi16(interleave, narrow(load(2 * row, half), load(2 * row + 1, half)))
             };
         }
         if along_depth == lines_as_columns {
             transpose(tile);
         }
     }
-    tiles
+    out.write(tiles);
 }
 
 /// Four perfect shuffles of sixteen rows transpose them.
