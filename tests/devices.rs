@@ -7,6 +7,9 @@ use latentq::{Device, DeviceChoice, Precision};
 use libtest_mimic::{Arguments, Trial};
 use support::{QUICK, Scratch, distance, fixture, fixtures, number, read_tensors};
 
+/// Takes a fixture and a device.
+type Check = fn(&str, &str);
+
 fn logits_match_the_reference(name: &str, device: &str) {
     let expected = read_tensors(&fixture(name).with_extension("expected.safetensors"));
     let found = Scratch::with(name).logits("model", &expected["input_ids"].integers(), &format!("--device {device}"));
@@ -44,7 +47,7 @@ fn a_budget_is_met(name: &str, device: &str) {
 
 fn main() {
     let (has_gpu, mut trials) = (Device::open(DeviceChoice::Cuda(0), Precision::Exact).is_ok(), Vec::new());
-    let checks: [(&str, fn(&str, &str)); 3] = [
+    let checks: [(&str, Check); 3] = [
         ("logits_match_the_reference", logits_match_the_reference),
         ("calibration_beats_nearest", calibration_beats_nearest),
         ("a_budget_is_met", a_budget_is_met),

@@ -5,4 +5,5 @@ mod budgets;
 mod formats;
 mod quantize;
 mod recipes;
+mod stored;
 mod support;

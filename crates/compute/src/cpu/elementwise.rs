@@ -37,20 +37,8 @@ pub fn update(out: ViewMut, update: Update, function: Function, operand: View) {
             #[inline(always)]
             move |x| sigmoid(x) * factor,
         ),
-        Function::Silu => update_with(
-            out,
-            update,
-            operand,
-            #[inline(always)]
-            |x| silu(x),
-        ),
-        Function::Tanh => update_with(
-            out,
-            update,
-            operand,
-            #[inline(always)]
-            |x| tanh(x),
-        ),
+        Function::Silu => update_with(out, update, operand, silu),
+        Function::Tanh => update_with(out, update, operand, tanh),
         Function::Softplus(low, high) => {
             update_with(
                 out,

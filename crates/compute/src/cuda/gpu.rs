@@ -1,5 +1,6 @@
 //! An open GPU: its stream, its memory and its loaded kernels.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -112,9 +113,10 @@ impl Gpu {
         if let Some(function) = loaded.functions.get(&(source, name)) {
             return Ok(function.clone());
         }
-        if !loaded.modules.contains_key(&source) {
-            let code = Ptx::from_binary(compile::cached(source, self.capability)?);
-            loaded.modules.insert(source, self.stream.context().load_module(code)?);
+        if let Entry::Vacant(module) = loaded.modules.entry(source) {
+            module.insert(
+                self.stream.context().load_module(Ptx::from_binary(compile::cached(source, self.capability)?))?,
+            );
         }
         let function = Arc::new(loaded.modules[&source].load_function(name)?);
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

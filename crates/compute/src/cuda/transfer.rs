@@ -110,8 +110,8 @@ impl Gpu {
             && bytes.len() == out.size() * size_of::<f32>()
             && bytes.len() <= TASK
         {
-            // SAFETY: the sizes are equal, and the driver has read pageable memory when it returns.
             self.timed("upload lists", || {
+                // SAFETY: the sizes are equal, and the driver has read pageable memory when it returns.
                 Ok(unsafe { result::memcpy_htod_async(out.raw().data, bytes, self.stream.cu_stream()) }?)
             })?;
             return Ok(out);

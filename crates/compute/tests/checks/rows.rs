@@ -3,6 +3,8 @@ use latentq_compute::{Activation, Function, Reduction, Selection};
 
 use super::{Bench, dot, noise};
 
+type Plain = fn(f64) -> f64;
+
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
@@ -17,7 +19,7 @@ pub fn elementwise(bench: &Bench) -> Result<()> {
     for range in [1e-3, 4.0, 200.0] {
         let values: Vec<_> = noise(5 * 7 * width, 1).into_iter().map(|value| value * range).collect();
         let x = device.upload([5, 7, width], &values)?;
-        let functions: [(Function, fn(f64) -> f64); 4] = [
+        let functions: [(Function, Plain); 4] = [
             (Function::Sigmoid(-5.0), |x| -5.0 * sigmoid(x)),
             (Function::Silu, |x| x * sigmoid(x)),
             (Function::Tanh, f64::tanh),

@@ -20,9 +20,12 @@ pub fn packed_bytes(unit: &Unit, format: Format, model: Scalar) -> u64 {
     bytes * unit.linears()[0].count as u64
 }
 
+/// By a unit's name and a format.
+type KlTable<'a> = HashMap<(&'a str, Format), f64>;
+
 /// Damage, which adds up across units: from KL where that was measured, and a rounding error where not.
 pub struct Costs<'a> {
-    measured: Option<(&'a Sensitivity, HashMap<(&'a str, Format), f64>)>,
+    measured: Option<(&'a Sensitivity, KlTable<'a>)>,
     /// Each format's error on bell-shaped weights.
     typical: HashMap<Format, f64>,
 }

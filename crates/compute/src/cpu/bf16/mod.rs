@@ -153,7 +153,7 @@ impl Tiles {
 
     /// Writes the part of `self · right` that starts at `row` and `column`, both multiples of 32.
     pub fn multiply(&self, row: usize, right: &Self, column: usize, mut out: ArrayViewMut2<f32>, product: Product) {
-        assert!(self.depth == right.depth && row % STEP == 0 && column % STEP == 0);
+        assert!(self.depth == right.depth && row.is_multiple_of(STEP) && column.is_multiple_of(STEP));
         let (rows, columns) = out.dim();
         let mut sums = Sums([[0.0; STEP]; STEP]);
         let multiply_strips = if self.unit.has_amx { amx::start() } else { avx512::multiply_strips };
