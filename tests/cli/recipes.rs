@@ -25,7 +25,7 @@ fn the_last_matching_rule_wins() {
     let scratch = Scratch::with("k3-nano");
     scratch.write(
         "recipe.toml",
-        "[[rule]]\nrole = 'experts'\nformat = 'int4-g64'\n[[rule]]\nlayers = [-1]\nformat = 'source'\n",
+        "[[rule]]\nrole = 'Experts'\nformat = 'int4-g64'\n[[rule]]\nlayers = [-1]\nformat = 'source'\n",
     );
     assert_eq!(formats_of(&scratch.json(PLAN), "experts"), ["int4-g64", "int4-g64", "int4-g64", "bf16"]);
 }

@@ -4,13 +4,14 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use latentq_checkpoint::read_text;
 use latentq_codec::Format;
 use latentq_compute::{Device, DeviceChoice, Precision};
 use latentq_export::Target;
 use latentq_model::Role;
+use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -123,11 +124,17 @@ pub struct Rule {
     /// Whole module or tensor names, where `*` stands for anything.
     pub tensors: Option<String>,
     /// A role.
+    #[serde(default, deserialize_with = "role_in_any_case")]
     pub role: Option<Role>,
     /// Layer numbers; negative ones count from the end.
     pub layers: Option<Vec<i64>>,
     /// A format, or `source`.
     pub format: String,
+}
+
+fn role_in_any_case<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Role>, D::Error> {
+    let name = Option::<String>::deserialize(deserializer)?.map(|name| name.to_lowercase().replace('_', "-"));
+    name.map(|name| Role::deserialize(name.into_deserializer())).transpose()
 }
 
 /// Everything that `quantize` can be told. What is left out takes its default.
@@ -225,7 +232,7 @@ impl Recipe {
             // Key by key, since an error inside a flattened structure would not say where it is.
             toml::Table::from_iter([(key.clone(), value.clone())])
                 .try_into::<Self>()
-                .with_context(|| format!("in `{spelling}`"))?;
+                .map_err(|error| anyhow!("in `{spelling}`: {}", error.message()))?;
             ensure!(table.insert(key, value).is_none(), "`{spelling}` is given twice");
         }
         Ok(table.try_into()?)

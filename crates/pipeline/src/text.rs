@@ -20,7 +20,7 @@ struct Amount {
 const CALIBRATION: Amount = Amount { work: 7e12, cpu_tokens: [16_384, 65_536], gpu_tokens: 262_144 };
 const FINAL_SCORE: Amount = Amount { work: 9e11, cpu_tokens: [2048, 8192], gpu_tokens: 8192 };
 const EVALUATION_TEXT: Amount = Amount { work: 3.6e12, cpu_tokens: [8192, 16_384], gpu_tokens: 16_384 };
-const SENSITIVITY: Amount = Amount { work: 1e11, cpu_tokens: [512, 4096], gpu_tokens: 4096 };
+const SENSITIVITY: Amount = Amount { work: 1e11, cpu_tokens: [1024, 4096], gpu_tokens: 4096 };
 
 const SHORT_WINDOW: usize = 512;
 const LONG_WINDOW: usize = 2048;

@@ -3,12 +3,13 @@
 //! The stream gives the stage's KL for each unit of output error. A unit's own error comes from rerunning only its
 //! stage, the solver's gain from solving a few experts, and the ratios between formats from a sample of rows.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use anyhow::Result;
 use latentq_codec::{Format, Scalar};
 use latentq_compute::Device;
-use latentq_model::{Model, Role, Unit};
+use latentq_model::{Id, Model, Role, Unit};
 
 use super::stand_ins::{PROBE_FORMAT, StandIns};
 use super::sweep::{Stage, Swaps, Sweep, Trial};
@@ -37,7 +38,9 @@ fn format_ratios(unit: &Unit, formats: &[Format], model: Scalar) -> Result<Vec<(
 }
 
 /// The solver's error over that of nearest rounding, on a few experts.
-fn solver_gain(stage: &Stage, unit: &Unit, solver: &Solver, loads: &[usize], model: Scalar) -> Result<f64> {
+fn solver_gain(stage: &Stage, unit: &Unit, model: Scalar) -> Result<f64> {
+    let solver = stage.solver(unit)?;
+    let loads = solver.loads().unwrap_or_default();
     // In a quarter of the text, the busiest experts see about what a typical one sees in all of it.
     let mut experts = solver.experts();
     experts.sort_by_key(|&expert| std::cmp::Reverse(loads[expert]));
@@ -70,30 +73,41 @@ pub fn predict(
     };
     trials.insert(0, trials.iter().filter(|trial| is_bulk(trial)).flatten().copied().collect());
 
-    let stand_ins = StandIns::new(units, scalar);
-    let nearest = |unit: &Unit| stand_ins.of(unit);
+    // A single matrix or MLP is cheap to solve, and its errors then have the right shape as well as the right size.
+    let learns = |unit: &Unit| method == Method::Calibrated && Solver::learns_from_text(unit);
+    let is_solved = |unit: &Unit| learns(unit) && unit.linears()[0].count == 1;
+    let nearest = StandIns::new(&units.iter().copied().filter(|unit| !is_solved(unit)).collect::<Vec<_>>(), scalar);
+    let solved = RefCell::new(HashMap::<Id, Swaps>::new());
+    let stand_in = |stage: &Stage, unit: &Unit| {
+        if !is_solved(unit) {
+            return nearest.of(unit);
+        }
+        let known = solved.borrow().get(&unit.id()).cloned();
+        known.map_or_else(|| stage.solver(unit)?.swaps(vec![0], PROBE_FORMAT), Ok)
+    };
+    let mut round = |stage: &Stage, unit: &Unit, _| {
+        let swaps = stand_in(stage, unit)?;
+        solved.borrow_mut().retain(|id, _| units.iter().any(|other| other.id() == *id && other.stage == unit.stage));
+        solved.borrow_mut().insert(unit.id(), swaps.clone());
+        Ok(swaps)
+    };
     // Each unit's error as a share of the error in its stage's stream.
     let mut shares = HashMap::new();
     let mut visit = |stage: &Stage| {
         let Some(trial) = trials[1..].iter().find(|trial| trial[0].0.stage == stage.index) else { return Ok(()) };
-        let probe_error =
-            stage.error(&trial.iter().map(|(unit, _)| nearest(unit)).collect::<Result<Vec<_>>>()?.concat())?;
-        for unit in units.iter().filter(|unit| unit.stage == stage.index) {
-            let is_alone = trial.len() == 1 && trial[0].0.id() == unit.id();
-            let share = |swaps: &Swaps| anyhow::Ok(stage.error(swaps)? / probe_error.max(f64::MIN_POSITIVE));
-            let rounded = || if is_alone { Ok(1.0) } else { share(&nearest(unit)?) };
-            let solver = stage.solver(unit)?;
-            let share = match solver.loads().filter(|loads| loads.len() > 1) {
-                _ if method == Method::Nearest || !Solver::learns_from_text(unit) => rounded()?,
-                Some(loads) => rounded()? * solver_gain(stage, unit, &solver, &loads, scalar)?,
-                None => share(&solver.swaps(vec![0], PROBE_FORMAT)?)?,
-            };
-            shares.insert(unit.id(), (share, format_ratios(unit, formats, scalar)?));
+        let probe = trial.iter().map(|(unit, _)| stand_in(stage, unit)).collect::<Result<Vec<_>>>()?.concat();
+        let here: Vec<_> = units.iter().filter(|unit| unit.stage == stage.index).collect();
+        let probe_error = if here.len() > 1 { stage.error(&probe)?.max(f64::MIN_POSITIVE) } else { 1.0 };
+        for unit in here {
+            let is_probe = trial.len() == 1 && trial[0].0.id() == unit.id();
+            let share = if is_probe { 1.0 } else { stage.error(&stand_in(stage, unit)?)? / probe_error };
+            let gain = if learns(unit) && !is_solved(unit) { solver_gain(stage, unit, scalar)? } else { 1.0 };
+            shares.insert(unit.id(), (share * gain, format_ratios(unit, formats, scalar)?));
         }
         Ok(())
     };
     let sweep = Sweep { model, device, sample, watched: units, calibrates: method == Method::Calibrated, events };
-    let kls = sweep.run(&trials, &mut |_, unit, _| nearest(unit), &mut visit)?;
+    let kls = sweep.run(&trials, &mut round, &mut visit)?;
 
     let singles = || trials.iter().zip(&kls).skip(1);
     let response =
