@@ -126,3 +126,19 @@ pub const RECIPES: &[(&str, &str)] = &[
     ("mxfp4", include_str!("../recipes/mxfp4.toml")),
     ("w4a4", include_str!("../recipes/w4a4.toml")),
 ];
+
+/// The policy of `gate` when none is given, as TOML.
+pub const DEFAULT_POLICY: &str = include_str!("../policies/default.toml");
+
+/// The built-in probes: each file's TOML.
+pub const PROBES: &[&str] = &[
+    include_str!("../probes/needles.toml"),
+    include_str!("../probes/copying.toml"),
+    include_str!("../probes/symbols.toml"),
+    include_str!("../probes/tool-calls.toml"),
+    include_str!("../probes/missing-answers.toml"),
+    include_str!("../probes/refusals.toml"),
+];
+
+/// The ways in which a refusal begins, one on each line.
+pub const REFUSAL_OPENINGS: &str = include_str!("../probes/refusal-openings.txt");
