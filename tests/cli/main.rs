@@ -3,7 +3,9 @@
 mod bad_input;
 mod budgets;
 mod formats;
+mod gate;
 mod quantize;
 mod recipes;
+mod report;
 mod stored;
 mod support;

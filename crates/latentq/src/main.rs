@@ -33,6 +33,7 @@ enum Command {
     Analyze(analyze::Arguments),
     Validate(validate::Arguments),
     Eval(eval::Arguments),
+    Gate(crate::commands::gate::Arguments),
     Logits(logits::Arguments),
 }
 
@@ -43,6 +44,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Printout> {
         Command::Analyze(arguments) => analyze::run(&arguments, console),
         Command::Validate(arguments) => validate::run(&arguments, console),
         Command::Eval(arguments) => eval::run(&arguments, console),
+        Command::Gate(arguments) => crate::commands::gate::run(&arguments, console),
         Command::Logits(arguments) => logits::run(&arguments, console),
     }
 }

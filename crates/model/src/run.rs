@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
-use latentq_compute::{Device, Gather, Groups, Routes, Tensor, View, Weights};
+use latentq_compute::{Device, Gather, Groups, Routes, Scan, Tensor, View, Weights};
 
 use crate::{Id, Linear, Model, Vector};
 
@@ -40,6 +40,9 @@ pub struct Tap<'a> {
 /// Is shown the input of every unit.
 pub type Observer<'a> = &'a (dyn Fn(Tap) -> Result<()> + Sync);
 
+/// Is shown the operands of every recurrence.
+pub type ScanObserver<'a> = &'a (dyn Fn(Scan) -> Result<()> + Sync);
+
 /// A model on a device.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
@@ -53,6 +56,8 @@ pub struct Run<'a> {
     pub swaps: &'a [(Id, Linear)],
     /// Who is shown the units' inputs.
     pub observer: Option<Observer<'a>>,
+    /// Who is shown the recurrences.
+    pub scan_observer: Option<ScanObserver<'a>>,
 }
 
 /// A stack of matrices that is ready to multiply.
@@ -87,7 +92,7 @@ impl Projection {
 impl<'a> Run<'a> {
     /// The model as it is stored, unobserved.
     pub fn new(model: &'a Model, device: &'a Device, resident: &'a Resident) -> Self {
-        Self { model, device, resident, swaps: &[], observer: None }
+        Self { model, device, resident, swaps: &[], observer: None, scan_observer: None }
     }
 
     pub(crate) fn keep<T: Any + Send + Sync>(&self, key: Key, load: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {

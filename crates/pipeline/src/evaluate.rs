@@ -1,7 +1,10 @@
 //! Compares what two models predict.
 
+use std::fmt::Display;
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
-use latentq_compute::{Device, Divergence};
+use latentq_compute::{Device, Divergence, Tensor};
 use latentq_model::{Model, Resident, Run, Stream};
 use serde::Serialize;
 
@@ -32,7 +35,7 @@ impl Score {
         };
         Self {
             kl: mean_kl(positions),
-            top1: positions.iter().filter(|at| at.top[0] == at.top[1]).count() as f64 / positions.len() as f64,
+            top1: top1(positions),
             perplexity: perplexity(1),
             source_perplexity: perplexity(0),
             tokens: positions.len(),
@@ -44,22 +47,35 @@ pub(crate) fn mean_kl(positions: &[Divergence]) -> f64 {
     (positions.iter().map(|at| f64::from(at.kl)).sum::<f64>() / positions.len() as f64).max(0.0)
 }
 
+pub(crate) fn top1(positions: &[Divergence]) -> f64 {
+    positions.iter().filter(|at| at.top[0] == at.top[1]).count() as f64 / positions.len() as f64
+}
+
+/// The token after each row. What follows the last token of a sequence is never scored.
+pub(crate) fn targets(stream: &Stream, rows: Range<usize>) -> Vec<u32> {
+    rows.map(|row| stream.tokens[(row + 1) % stream.tokens.len()]).collect()
+}
+
+fn check_finite(model: &Model, found: &[Divergence], side: usize) -> Result<()> {
+    ensure!(
+        found.iter().all(|at| at.log_probability[side].is_finite()),
+        "{} gives NaN or infinite logits; its weights overflow",
+        model.inventory.checkpoint.folder.display()
+    );
+    Ok(())
+}
+
 /// Compares finished streams of the same tokens with a reference, position by position. NaN is an error.
 pub(crate) fn diverge(reference: (Run, &Stream), others: &[(Run, &Stream)]) -> Result<Vec<Vec<Divergence>>> {
     let (run, stream) = reference;
     let mut results = vec![Vec::new(); others.len()];
     for rows in logit_rows(run.model, run.device, stream) {
-        let targets: Vec<_> = rows.clone().map(|row| stream.tokens[(row + 1) % stream.tokens.len()]).collect();
+        let targets = targets(stream, rows.clone());
         let expected = run.logits(stream, rows.clone())?;
         for ((other, stream), positions) in others.iter().zip(&mut results) {
             let found = run.device.compare([expected.view(), other.logits(stream, rows.clone())?.view()], &targets)?;
-            for (side, model) in [run.model, other.model].into_iter().enumerate() {
-                let folder = model.inventory.checkpoint.folder.display();
-                ensure!(
-                    found.iter().all(|at| at.log_probability[side].is_finite()),
-                    "{folder} gives NaN or infinite logits; its weights overflow"
-                );
-            }
+            check_finite(run.model, &found, 0)?;
+            check_finite(other.model, &found, 1)?;
             ensure!(
                 found.iter().all(|at| at.kl.is_finite()),
                 "the logits overflow, so there is no KL; check the weights"
@@ -70,6 +86,43 @@ pub(crate) fn diverge(reference: (Run, &Stream), others: &[(Run, &Stream)]) -> R
     Ok(results)
 }
 
+/// The tokens of as many sequences as go through two models at once. Memory grows with this, not with the text.
+pub(crate) fn wave_tokens(model: &Model, device: &Device, length: usize, most: Option<usize>) -> usize {
+    // By then, decoding the weights again for the next wave is a small part of the work.
+    let enough = if device.is_gpu() { 65_536 } else { 8192 };
+    (most.unwrap_or(enough).min(stream_capacity(model, device) / 2) / length).max(1) * length
+}
+
+/// Compares one wave, and counts a step for each stage of each model and one more.
+pub(crate) fn compare_wave(
+    models: [&Model; 2],
+    device: &Device,
+    wave: &[u32],
+    length: usize,
+    events: Events,
+) -> Result<Vec<Divergence>> {
+    let mut streams = models.map(|_| batches(models[0], device, wave, length));
+    models.iter().zip(&mut streams).try_for_each(|(model, streams)| run_all(model, device, streams, events))?;
+    let (heads, mut positions) = (Resident::default(), Vec::with_capacity(wave.len()));
+    let [reference, other] = models.map(|model| Run::new(model, device, &heads));
+    for (expected, found) in streams[0].iter().zip(&streams[1]) {
+        positions.extend(diverge((reference, expected), &[(other, found)])?.concat());
+    }
+    events.advance(1);
+    Ok(positions)
+}
+
+/// Refuses a candidate whose logits cannot be laid beside the source's.
+pub(crate) fn check_vocabulary(source: impl Display, vocabulary: usize, candidate: &Model) -> Result<()> {
+    ensure!(
+        vocabulary == candidate.vocabulary(),
+        "{source} has {vocabulary} tokens and {} has {}; compare a model with its own source",
+        candidate.inventory.checkpoint.folder.display(),
+        candidate.vocabulary()
+    );
+    Ok(())
+}
+
 /// How the predictions of `candidate` differ from those of `source` at every position of the sequences.
 pub fn compare(
     models: [&Model; 2],
@@ -78,28 +131,19 @@ pub fn compare(
     length: usize,
     events: Events,
 ) -> Result<Vec<Divergence>> {
-    let ([source, candidate], [first, second]) =
-        (models, models.map(|model| model.inventory.checkpoint.folder.display()));
-    ensure!(
-        source.vocabulary() == candidate.vocabulary(),
-        "{first} has {} tokens and {second} has {}; compare a model with its own source",
-        source.vocabulary(),
-        candidate.vocabulary()
-    );
-    let waves = tokens.chunks((stream_capacity(source, device) / 2 / length).max(1) * length);
+    let [source, candidate] = models;
+    check_vocabulary(source.inventory.checkpoint.folder.display(), source.vocabulary(), candidate)?;
+    let waves = tokens.chunks(wave_tokens(source, device, length, None));
     events.start("Scoring", waves.len() * (source.stages() + candidate.stages() + 1));
-    let mut positions = Vec::with_capacity(tokens.len());
-    for wave in waves {
-        let mut streams = models.map(|_| batches(source, device, wave, length));
-        models.iter().zip(&mut streams).try_for_each(|(model, streams)| run_all(model, device, streams, events))?;
-        let heads = Resident::default();
-        let [reference, other] = models.map(|model| Run::new(model, device, &heads));
-        for (expected, found) in streams[0].iter().zip(&streams[1]) {
-            positions.extend(diverge((reference, expected), &[(other, found)])?.concat());
-        }
-        events.advance(1);
-    }
-    Ok(positions)
+    Ok(waves.map(|wave| compare_wave(models, device, wave, length, events)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The logits at some rows of a finished stream, and the model's prediction there compared with itself.
+pub(crate) fn predict(run: Run, stream: &Stream, rows: Range<usize>) -> Result<(Tensor, Vec<Divergence>)> {
+    let logits = run.logits(stream, rows.clone())?;
+    let found = run.device.compare([logits.view(); 2], &targets(stream, rows))?;
+    check_finite(run.model, &found, 0)?;
+    Ok((logits, found))
 }
 
 /// The `[tokens, vocabulary]` logits of one sequence.

@@ -13,6 +13,7 @@ mod pass;
 mod plan;
 mod quantize;
 mod recipe;
+pub mod regression;
 mod rounding;
 mod sensitivity;
 mod solver;

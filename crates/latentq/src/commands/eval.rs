@@ -1,52 +1,57 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use latentq_compute::Precision;
 use latentq_model::Model;
-use latentq_pipeline::{DeviceOptions, Events, Score, compare, evaluation_windows};
+use latentq_pipeline::regression::{Named, Options, check_outputs, evaluate, evaluate_with_reference, save_reference};
+use latentq_pipeline::{Bytes, Events};
+use latentq_report::{Table, summary};
+use serde_json::json;
 
-use super::{Printout, kl, set_threads};
+use super::{Printout, set_threads, table};
 use crate::console::Console;
 
-/// Compare a candidate with its source
+/// Report how a candidate differs from its source
 #[derive(clap::Args)]
-#[command(after_help = "Example: latentq eval ibm-granite/granite-3.1-1b-a400m-instruct granite-4bit")]
+#[command(
+    after_help = "Example: latentq eval ibm-granite/granite-3.1-1b-a400m-instruct granite-4bit -o report.json -o report.html"
+)]
 pub struct Arguments {
-    /// A folder or a Hub id
+    /// A folder, a Hub id or a reference file
     source: String,
     /// A folder or a Hub id
-    candidate: String,
-    /// Text, JSONL or Parquet; repeatable [default: the built-in evaluation text]
-    #[arg(long, value_name = "FILE")]
-    text: Vec<PathBuf>,
-    /// Windows to score [default: to suit the device and the model]
-    #[arg(long, value_name = "N")]
-    windows: Option<usize>,
-    /// Tokens in each window [default: 512]
-    #[arg(long, value_name = "N")]
-    length: Option<usize>,
+    #[arg(required_unless_present = "save_reference")]
+    candidate: Option<String>,
+    /// Write the report as .json, .md or .html; repeatable
+    #[arg(short, long, value_name = "FILE")]
+    output: Vec<PathBuf>,
+    /// Score no candidate, and save the source's side as a file that later runs take in its place
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["candidate", "output"])]
+    save_reference: Option<PathBuf>,
     #[command(flatten)]
-    compute: DeviceOptions,
+    options: Options,
+}
+
+/// Tables with a blank line after each.
+pub(super) fn tables(tables: Vec<Table>) -> String {
+    tables.into_iter().map(|part| table(part.headings, part.rows) + "\n\n").collect()
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    set_threads(&arguments.compute)?;
-    let events = Events(&|event| console.hear(event));
-    let (source, candidate) =
-        (Model::open(&console.locate(&arguments.source)?)?, Model::open(&console.locate(&arguments.candidate)?)?);
-    let (device, seed) = (arguments.compute.open(Precision::Exact, events)?, arguments.compute.seed.unwrap_or(0));
-    let windows =
-        evaluation_windows(&source, &device, &arguments.text, [arguments.windows, arguments.length], seed, events)?;
-    let score =
-        Score::new(&compare([&source, &candidate], &device, &windows.tokens, windows.length, events)?, windows.length);
-    events.report_timings(&device);
-    let text = format!(
-        "KL          {} on {} tokens\nTop-1       {:.1}% agreement\nPerplexity  {:.3}, from {:.3}",
-        kl(score.kl),
-        score.tokens,
-        100.0 * score.top1,
-        score.perplexity,
-        score.source_perplexity
-    );
-    Printout::new(&score, text)
+    let Arguments { source, candidate, output, options, .. } = arguments;
+    set_threads(&options.compute)?;
+    check_outputs(output)?;
+    let (events, open) = (Events(&|event| console.hear(event)), |name: &str| Model::open(&console.locate(name)?));
+    if let Some(path) = &arguments.save_reference {
+        let bytes = save_reference(Named { name: source, model: &open(source)? }, options, path, events)?;
+        return Printout::new(&json!({"bytes": bytes}), format!("Wrote {} ({})", path.display(), Bytes(bytes)));
+    }
+    let model = (!Path::new(source).is_file()).then(|| open(source)).transpose()?;
+    let name = candidate.as_deref().expect("required without --save-reference");
+    let candidate = Named { name, model: &open(name)? };
+    let report = match &model {
+        Some(model) => evaluate(Named { name: source, model }, candidate, options, output, events),
+        None => evaluate_with_reference(Path::new(source), candidate, options, output, events),
+    }?;
+    let written: String = output.iter().map(|path| format!("Wrote {}\n", path.display())).collect();
+    Printout::new(&report, format!("{}\n\n{}{written}", report.headline(), tables(summary(&report))))
 }

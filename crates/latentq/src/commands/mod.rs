@@ -2,6 +2,7 @@
 
 pub mod analyze;
 pub mod eval;
+pub mod gate;
 pub mod inspect;
 pub mod logits;
 pub mod quantize;

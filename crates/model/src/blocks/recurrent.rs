@@ -83,5 +83,6 @@ impl Decay {
 
 /// Runs a recurrence from an empty state.
 pub(super) fn recur(run: &Run, scan: Scan) -> Result<Tensor> {
+    run.scan_observer.map_or(Ok(()), |observer| observer(scan))?;
     run.device.scan(scan, &mut run.device.zeros(scan.state_shape())?)
 }
