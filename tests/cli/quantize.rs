@@ -23,6 +23,24 @@ fn the_default_rounds_experts_and_keeps_the_edges_higher() {
 }
 
 #[test]
+fn it_can_write_the_report_too() {
+    let scratch = Scratch::with("k3-nano");
+    scratch.refuses("quantize model -o out --report report.pdf", &["report.pdf"]);
+    scratch.json("quantize model -o out --method nearest --report report.json");
+    assert!(number(&scratch.read_json("report.json")["kl"]) > 0.0);
+}
+
+#[test]
+fn little_calibration_is_still_better_than_none() {
+    let scratch = Scratch::with("k3-nano");
+    let [solved, nearest] = [("solved", "--windows 4"), ("nearest", "--method nearest")].map(|(folder, options)| {
+        scratch.json(&format!("quantize model -o {folder} --uniform {options}"));
+        number(&scratch.json(&format!("eval model {folder} --context 512"))["kl"])
+    });
+    assert!(solved < nearest, "{solved} against {nearest}");
+}
+
+#[test]
 fn every_tensor_and_side_file_is_accounted_for() {
     for name in fixtures() {
         let scratch = Scratch::with(&name);

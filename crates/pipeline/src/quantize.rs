@@ -20,10 +20,8 @@ use crate::staging::Staging;
 use crate::text::{Sample, Texts};
 use crate::{Events, Method, Recipe, Score, Sensitivity, Subject, Validation, canary, output, rounding};
 
-/// How often a plan is made under `--max-kl` before the miss is reported.
-const ATTEMPTS: usize = 3;
-/// A plan aims this far under the limit, since a prediction is rarely exact.
-const KL_MARGIN: f64 = 0.9;
+/// How far under `--max-kl` each attempt aims. Every miss costs a whole run, so the last takes no chances.
+const KL_MARGINS: [f64; 3] = [0.9, 0.8, 0.5];
 
 /// What `quantize` did or, in a dry run, would do.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -97,15 +95,14 @@ pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -
         sensitivity = Some(predict(model, device, &sample, Method::Calibrated, &unmeasured, &Format::ALL, events)?);
     }
 
-    let mut plan = planner.plan(sensitivity.as_ref(), recipe.max_kl.map(|limit| limit * KL_MARGIN))?;
+    let mut plan = planner.plan(sensitivity.as_ref(), recipe.max_kl.map(|limit| limit * KL_MARGINS[0]))?;
     let mut outcome = Outcome::default();
-    for attempt in (1..=ATTEMPTS).take_while(|_| !recipe.dry_run) {
+    for attempt in (1..=KL_MARGINS.len()).take_while(|_| !recipe.dry_run) {
         let staging = Staging::new(target)?;
         outcome = produce(inventory, bench.as_ref(), &plan, recipe, &staging.folder(), events)?;
         let miss = outcome.kl.zip(recipe.max_kl).filter(|(kl, limit)| kl > limit);
-        if let (Some((kl, limit)), Some(predicted), true) = (miss, plan.predicted_kl, attempt < ATTEMPTS) {
-            let stricter =
-                planner.plan(sensitivity.as_ref(), Some(predicted * limit / kl * KL_MARGIN.powi(attempt as i32)))?;
+        if let (Some((kl, limit)), Some(predicted), Some(margin)) = (miss, plan.predicted_kl, KL_MARGINS.get(attempt)) {
+            let stricter = planner.plan(sensitivity.as_ref(), Some(predicted * limit / kl * margin))?;
             if stricter.formats != plan.formats {
                 events.note(format!("The KL is {kl:.5}, above the limit of {limit}; planning again"));
                 plan = stricter;

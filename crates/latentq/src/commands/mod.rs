@@ -11,6 +11,7 @@ pub mod validate;
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use latentq_pipeline::DeviceOptions;
+use latentq_report::significant as kl;
 use serde::Serialize;
 
 /// A command's result, in both forms.
@@ -51,13 +52,4 @@ fn ranges(numbers: &[usize]) -> String {
         (first, last) => format!("{first}-{last}"),
     };
     numbers.chunk_by(|a, b| b - a <= 1).map(describe).collect::<Vec<_>>().join(", ")
-}
-
-/// Three significant digits.
-fn kl(value: f64) -> String {
-    if value > 0.0 && value < 1e-5 {
-        format!("{value:.1e}")
-    } else {
-        format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 7.0) as usize)
-    }
 }

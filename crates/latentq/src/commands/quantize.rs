@@ -3,7 +3,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use latentq_pipeline::{Bytes, Events, Outcome, Recipe, quantize};
+use latentq_model::Model;
+use latentq_pipeline::regression::{self, Named};
+use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, quantize};
 
 use super::{Printout, kl, ranges, set_threads, table};
 use crate::console::Console;
@@ -22,6 +24,9 @@ pub struct Arguments {
     /// A TOML file of options and overrides, or careful, compact, mxfp4 or w4a4; options given here win
     #[arg(long, value_name = "FILE")]
     recipe: Option<PathBuf>,
+    /// Also write the report of `eval`, as .json, .md or .html; repeatable
+    #[arg(long, value_name = "FILE", conflicts_with = "dry_run")]
+    report: Vec<PathBuf>,
     #[command(flatten)]
     options: Recipe,
 }
@@ -34,7 +39,23 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     let target =
         arguments.output.clone().or(recipe.dry_run.then(PathBuf::new)).context("name the output folder with -o DIR")?;
     set_threads(&recipe.compute)?;
-    let outcome = quantize(&console.locate(&arguments.model)?, &target, &recipe, Events(&|event| console.hear(event)))?;
+    regression::check_outputs(&arguments.report)?;
+    let (source, events) = (console.locate(&arguments.model)?, Events(&|event| console.hear(event)));
+    let outcome = quantize(&source, &target, &recipe, events)?;
+    if outcome.written && !arguments.report.is_empty() {
+        let report = || {
+            let (models, name) = ([Model::open(&source)?, Model::open(&target)?], target.display().to_string());
+            let (source, candidate) =
+                (Named { name: &arguments.model, model: &models[0] }, Named { name: &name, model: &models[1] });
+            let mut options = regression::Options {
+                compute: DeviceOptions { precision: None, ..recipe.compute.clone() },
+                ..Default::default()
+            };
+            options.material.text.clone_from(&recipe.text);
+            regression::evaluate(source, candidate, &options, &arguments.report, events)
+        };
+        report().with_context(|| format!("{} is complete, but its report is not", target.display()))?;
+    }
     let heading = if outcome.written {
         format!("Wrote and validated {}", target.display())
     } else {
