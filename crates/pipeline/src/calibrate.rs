@@ -1,6 +1,6 @@
 //! Takes calibration text through the source model, and keeps what the solver needs of one stage.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
 use anyhow::Result;
@@ -30,6 +30,19 @@ pub struct Evidence {
 }
 
 impl Evidence {
+    /// The few experts that take most of the tokens whose stream is over sixteen times the usual energy.
+    pub fn sink_experts(&self) -> Vec<usize> {
+        let Some(routes) = &self.routes else { return Vec::new() };
+        let mut shares = BTreeMap::<usize, f32>::new();
+        for (route, (&expert, weight)) in routes.experts.iter().zip(&routes.weights).enumerate() {
+            if self.importance[route / routes.per_token] < 0.5 {
+                *shares.entry(expert as usize).or_default() += weight * weight;
+            }
+        }
+        let total: f32 = shares.values().sum();
+        shares.into_iter().filter(|(_, share)| *share > 0.15 * total).map(|(expert, _)| expert).collect()
+    }
+
     fn add(&mut self, device: &Device, tap: Tap) -> Result<()> {
         let rows = self.tokens..self.tokens + tap.input.lines();
         self.tokens = rows.end;

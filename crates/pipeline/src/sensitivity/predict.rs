@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use latentq_codec::{Format, Scalar};
 use latentq_compute::Device;
-use latentq_model::{Id, Model, Role, Unit};
+use latentq_model::{Id, Linear, Model, Role, Unit};
 
 use super::stand_ins::{PROBE_FORMAT, StandIns};
 use super::sweep::{Stage, Swaps, Sweep, Trial};
@@ -42,11 +42,27 @@ fn solver_gain(stage: &Stage, unit: &Unit, model: Scalar) -> Result<f64> {
     let solver = stage.solver(unit)?;
     let loads = solver.loads().unwrap_or_default();
     // In a quarter of the text, the busiest experts see about what a typical one sees in all of it.
-    let mut experts = solver.experts();
+    let (mut experts, sinks) = (solver.experts(), stage.sink_experts(unit));
+    experts.retain(|expert| !sinks.contains(expert) || sinks.len() == loads.len());
     experts.sort_by_key(|&expert| std::cmp::Reverse(loads[expert]));
     experts.truncate((loads.len() / 16).clamp(2, 16));
     let plain = stage.error_once(&Solver::nearest(unit, model).swaps(experts.clone(), PROBE_FORMAT)?)?;
     Ok(if plain > 0.0 { stage.error_once(&solver.swaps(experts, PROBE_FORMAT)?)? / plain } else { 1.0 })
+}
+
+/// Nearest rounding harms the experts behind attention's sinks out of all proportion, and the solver does not.
+fn with_sinks_solved(stage: &Stage, unit: &Unit, nearest: Swaps) -> Result<Swaps> {
+    let sinks = stage.sink_experts(unit);
+    if sinks.is_empty() {
+        return Ok(nearest);
+    }
+    let solved = stage.solver(unit)?.swaps(sinks.clone(), PROBE_FORMAT)?;
+    let merge = |((id, nearest), (_, solved)): ((Id, Linear), (Id, Linear))| {
+        let pick =
+            |expert: usize| if sinks.contains(&expert) { &solved } else { &nearest }.parts_of(expert..expert + 1);
+        (id, Linear::new(nearest.count, (0..nearest.count).flat_map(pick).cloned().collect()))
+    };
+    Ok(nearest.into_iter().zip(solved).map(merge).collect())
 }
 
 pub fn predict(
@@ -79,11 +95,12 @@ pub fn predict(
     let nearest = StandIns::new(&units.iter().copied().filter(|unit| !is_solved(unit)).collect::<Vec<_>>(), scalar);
     let solved = RefCell::new(HashMap::<Id, Swaps>::new());
     let stand_in = |stage: &Stage, unit: &Unit| {
-        if !is_solved(unit) {
-            return nearest.of(unit);
-        }
         let known = solved.borrow().get(&unit.id()).cloned();
-        known.map_or_else(|| stage.solver(unit)?.swaps(vec![0], PROBE_FORMAT), Ok)
+        match known {
+            Some(swaps) => Ok(swaps),
+            None if is_solved(unit) => stage.solver(unit)?.swaps(vec![0], PROBE_FORMAT),
+            None => with_sinks_solved(stage, unit, nearest.of(unit)?),
+        }
     };
     let mut round = |stage: &Stage, unit: &Unit, _| {
         let swaps = stand_in(stage, unit)?;

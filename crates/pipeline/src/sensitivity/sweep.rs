@@ -9,7 +9,7 @@ use latentq_compute::{Device, Reduction};
 use latentq_model::{Id, Linear, Model, Resident, Run, Stream, Unit};
 
 use crate::Events;
-use crate::calibrate::{Calibration, Findings};
+use crate::calibrate::{Calibration, Evidence, Findings};
 use crate::evaluate::{diverge, mean_kl};
 use crate::pass::stream_capacity;
 use crate::solver::Solver;
@@ -34,6 +34,10 @@ pub struct Stage<'a> {
 impl Stage<'_> {
     pub fn solver<'s>(&'s self, unit: &'s Unit) -> Result<Solver<'s>> {
         Solver::new(self.run.model, self.run.device, unit, self.findings.on(unit))
+    }
+
+    pub fn sink_experts(&self, unit: &Unit) -> Vec<usize> {
+        self.findings.on(unit).map(Evidence::sink_experts).unwrap_or_default()
     }
 
     /// [`Stage::error`] for weights that are needed only once.
