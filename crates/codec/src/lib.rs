@@ -5,8 +5,10 @@
 
 mod element;
 mod format;
+pub mod ggml;
 mod nearest;
 mod packed;
+pub mod recast;
 mod rounding;
 mod scalar;
 pub mod simd;
