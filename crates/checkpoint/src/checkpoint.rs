@@ -1,4 +1,4 @@
-//! A checkpoint folder: its config and every tensor of its shards.
+//! A checkpoint: its config and every tensor of its weight files.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
@@ -9,8 +9,9 @@ use indexmap::IndexMap;
 use rayon::prelude::*;
 use serde::Deserialize;
 
+use crate::dialect::{self, Dialect, Quantization};
 use crate::shard::Shard;
-use crate::{ConfigFile, Matrix, Tensor, dialect, digest, read_json};
+use crate::{ConfigFile, Matrix, Tensor, digest, gguf, read_json};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const SINGLE_SHARD: &str = "model.safetensors";
@@ -20,20 +21,32 @@ struct Index {
     weight_map: HashMap<String, String>,
 }
 
-/// An open checkpoint. Opening reads headers only.
+/// An open checkpoint. Opening reads headers, and the few numbers that other dialects store another way.
+///
+/// Whatever a folder's dialect, its tensors are shown under the names and conventions of compressed-tensors.
 pub struct Checkpoint {
-    /// Where it is.
+    /// Where it is: a folder, or a GGUF file.
     pub folder: PathBuf,
     /// Its `config.json`.
     pub config: ConfigFile,
+    /// What its configs say of its quantization.
+    pub quantization: Quantization,
     shards: Vec<Shard>,
     tensors: IndexMap<String, Arc<Tensor>>,
+    /// The tensors as the files have them, where that differs.
+    on_disk: Option<Vec<Arc<Tensor>>>,
+    /// A GGUF file, and those of its modules that no one plain tensor holds.
+    gguf: Option<(gguf::File, gguf::Modules)>,
 }
 
 impl Checkpoint {
-    /// Maps the shards that the index names or, with no index, the folder's safetensors files.
+    /// Maps a GGUF file, the shards that a folder's index names or, with no index, its safetensors files.
     pub fn open(folder: &Path) -> Result<Self> {
+        if folder.is_file() {
+            return Self::open_gguf(folder);
+        }
         let config = ConfigFile::read(&folder.join(ConfigFile::NAME))?;
+        let quantization = Quantization::read(folder, &config)?;
         let index_path = folder.join(INDEX);
         let index: Option<Index> = index_path.exists().then(|| read_json(&index_path)).transpose()?;
         let names = match &index {
@@ -57,7 +70,35 @@ impl Checkpoint {
         if let Some((name, file)) = listed.filter(|(name, _)| !tensors.contains_key(*name)).min() {
             bail!("{} puts tensor `{name}` in {file}, which lacks it; download both again", index_path.display());
         }
-        Ok(Self { folder: folder.into(), config, shards, tensors })
+        let mut on_disk = None;
+        if let Some(translated) = dialect::translate(&tensors, &quantization)? {
+            on_disk = Some(std::mem::replace(&mut tensors, translated).into_values().collect());
+        }
+        Ok(Self { folder: folder.into(), config, quantization, shards, tensors, on_disk, gguf: None })
+    }
+
+    fn open_gguf(path: &Path) -> Result<Self> {
+        let (file, shard) = gguf::File::map(path)?;
+        let (config, (tensors, modules)) = (file.config()?, file.restore()?);
+        Ok(Self {
+            folder: path.into(),
+            config,
+            quantization: Quantization::of(Dialect::Gguf),
+            shards: vec![shard],
+            tensors: tensors.into_iter().map(|tensor| (tensor.name().to_owned(), tensor)).collect(),
+            on_disk: None,
+            gguf: Some((file, modules)),
+        })
+    }
+
+    /// The GGUF file, if it is one.
+    pub fn gguf(&self) -> Option<&gguf::File> {
+        self.gguf.as_ref().map(|(file, _)| file)
+    }
+
+    /// Every tensor, under the name and with the data that its file has.
+    pub fn tensors_on_disk(&self) -> impl Iterator<Item = &Arc<Tensor>> {
+        self.on_disk.iter().flatten().chain(self.tensors().take_while(|_| self.on_disk.is_none()))
     }
 
     /// Every tensor, in the order of the files.
@@ -77,8 +118,21 @@ impl Checkpoint {
 
     /// The weights of a linear module, plain or quantized.
     pub fn matrix(&self, module: &str, shape: [usize; 2]) -> Result<Matrix> {
-        let found = dialect::find(module, shape, |suffix| self.get(&format!("{module}.{suffix}")).cloned())?;
+        if let Some(matrix) = self.gguf.as_ref().and_then(|(_, modules)| modules.get(module)) {
+            ensure!([matrix.rows, matrix.columns] == shape, "{} does not have the shape {shape:?}", matrix.data);
+            return Ok(matrix.clone());
+        }
+        let found = dialect::find(module, shape, self.quantization.tile, |suffix| self.part(module, suffix))?;
         found.with_context(|| self.missing(&format!("{module}.weight")))
+    }
+
+    /// The weights of a quantized module, in the shape that its own tensors imply.
+    pub fn quantized_matrix(&self, module: &str) -> Result<Matrix> {
+        self.matrix(module, dialect::implied_shape(module, |suffix| self.part(module, suffix))?)
+    }
+
+    fn part(&self, module: &str, suffix: &str) -> Option<Arc<Tensor>> {
+        self.get(&format!("{module}.{suffix}")).cloned()
     }
 
     /// Whether a linear module has weights, plain or quantized.

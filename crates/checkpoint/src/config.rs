@@ -31,9 +31,13 @@ impl ConfigFile {
 
     /// Reads the file.
     pub fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
+        Self::parse(&read_text(path)?, path)
+    }
+
+    /// Reads a text that came from `path`.
+    pub(crate) fn parse(text: &str, path: &Path) -> Result<Self> {
         let string_or_bare = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#)?;
-        let json = string_or_bare.replace_all(&text, |found: &Captures| match found.get(1) {
+        let json = string_or_bare.replace_all(text, |found: &Captures| match found.get(1) {
             Some(bare) => format!(r#"{{"{BARE_FLOAT}":"{}"}}"#, bare.as_str()),
             None => found[0].to_owned(),
         });
@@ -69,6 +73,26 @@ impl ConfigFile {
         }
         let tagged = Regex::new(&format!(r#"\{{\s*"{BARE_FLOAT}": "([-\w]+)"\s*\}}"#))?;
         Ok(tagged.replace_all(&serde_json::to_string_pretty(&root)?, "$1").into_owned() + "\n")
+    }
+
+    /// The same with no `quantization_config` at either level.
+    pub fn without_quantization(&self) -> Self {
+        let mut changed = self.clone();
+        changed.root.shift_remove(QUANTIZATION);
+        changed.root.get_mut(TEXT_MODEL).and_then(Value::as_object_mut).map(|keys| keys.shift_remove(QUANTIZATION));
+        changed
+    }
+
+    /// The same, saying that the weights have the PyTorch type `dtype`.
+    pub fn with_dtype(&self, dtype: &str) -> Self {
+        let set = |keys: &mut Map<String, Value>| {
+            let stated = keys.iter_mut().filter(|(key, _)| ["dtype", "torch_dtype"].contains(&key.as_str()));
+            stated.for_each(|(_, value)| *value = dtype.into());
+        };
+        let mut changed = self.clone();
+        set(&mut changed.root);
+        changed.root.values_mut().filter_map(Value::as_object_mut).for_each(set);
+        changed
     }
 
     /// The contents, whatever the layout and the order of keys.

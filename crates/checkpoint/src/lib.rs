@@ -1,9 +1,10 @@
-//! Maps safetensors checkpoints, decodes their quantized matrices, and writes packed folders.
+//! Maps safetensors folders and GGUF files, decodes their quantized matrices, and writes both.
 
 mod checkpoint;
 mod config;
-mod dialect;
+pub mod dialect;
 mod documents;
+pub mod gguf;
 pub mod manifest;
 mod matrix;
 mod shard;
@@ -14,11 +15,11 @@ mod writer;
 
 pub use checkpoint::Checkpoint;
 pub use config::{Config, ConfigFile};
-pub use dialect::{input_scale_tensor, packed_specs, packed_tensors};
+pub use dialect::{Dialect, input_scale_tensor, packed_specs, packed_tensors};
 pub use documents::{read_json, read_text};
-pub use matrix::Matrix;
+pub use matrix::{Grain, Matrix, Weights};
 pub use safetensors::Dtype;
 pub use shard_plan::{DEFAULT_SHARD_BYTES, ShardPlan};
 pub use side_files::side_files;
-pub use tensor::{Spec, Tensor, digest};
+pub use tensor::{Spec, Tensor, digest, dtype_of};
 pub use writer::Writer;

@@ -1,6 +1,6 @@
 //! `latentq.json`: what a packed folder holds, how it was made, and how to tell that it is intact.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,7 @@ use crate::documents::parse_json;
 use crate::writer::write_synced;
 use crate::{Checkpoint, digest, read_text};
 
-const BLANK_CHECKSUM: &str = "00000000000000000000000000000000";
+pub(crate) const BLANK_CHECKSUM: &str = "00000000000000000000000000000000";
 
 /// The record of a packed folder. It holds no time stamps, timings or local paths.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -156,9 +156,10 @@ impl Hashes {
                 Err(error) => problems.push(format!("{error:#}")),
             }
         }
-        let missing = self.tensors.keys().filter(|name| checkpoint.get(name).is_none());
+        let tensors: Vec<_> = checkpoint.tensors_on_disk().collect();
+        let present: HashSet<_> = tensors.iter().map(|tensor| tensor.name()).collect();
+        let missing = self.tensors.keys().filter(|name| !present.contains(name.as_str()));
         problems.extend(missing.map(|name| format!("tensor `{name}` is missing")));
-        let tensors: Vec<_> = checkpoint.tensors().collect();
         problems.par_extend(tensors.into_par_iter().filter_map(|tensor| match self.tensors.get(tensor.name()) {
             Some(hash) => (hash != tensor.digest()).then(|| changed(tensor)),
             None => Some(format!("{tensor} is not in {}", Manifest::NAME)),

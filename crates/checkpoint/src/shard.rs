@@ -1,4 +1,4 @@
-//! One mapped safetensors file.
+//! One mapped weight file.
 
 use std::fs::File;
 use std::path::Path;
@@ -28,14 +28,19 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// Maps a file and checks its header. Tensors come in the order of their data.
-    pub fn open(folder: &Path, name: &str) -> Result<(Self, Vec<Tensor>)> {
-        let path = folder.join(name);
-        let file = File::open(&path).with_context(|| format!("cannot open {}; download it again", path.display()))?;
+    /// Maps a file whose header is not yet known, and gives all of its bytes.
+    pub fn map(path: &Path, name: &str) -> Result<(Self, Bytes)> {
+        let file = File::open(path).with_context(|| format!("cannot open {}; download it again", path.display()))?;
         // SAFETY: checkpoints are not written while they are read, which the docs state as a limit.
         let map = unsafe { Mmap::map(&file) }.with_context(|| format!("cannot map {}", path.display()))?;
         let map = SharedMap(Arc::new(map));
-        let bytes = Bytes::from_owner(map.clone());
+        Ok((Self { name: name.into(), header: Bytes::new(), map: map.clone() }, Bytes::from_owner(map)))
+    }
+
+    /// Maps a safetensors file and checks its header. Tensors come in the order of their data.
+    pub fn open(folder: &Path, name: &str) -> Result<(Self, Vec<Tensor>)> {
+        let path = folder.join(name);
+        let (shard, bytes) = Self::map(&path, name)?;
         let (json_length, metadata) = SafeTensors::read_metadata(&bytes).with_context(|| {
             if bytes.starts_with(b"version https://git-lfs") {
                 format!("{} is a Git LFS pointer; run `git lfs pull`", path.display())
@@ -50,7 +55,7 @@ impl Shard {
             let data = bytes.slice(start + info.data_offsets.0..start + info.data_offsets.1);
             Tensor::in_file(Spec { name, dtype: info.dtype, shape: info.shape.clone() }, data, file.clone())
         });
-        Ok((Self { name: name.into(), header: bytes.slice(..start), map }, tensors.collect()))
+        Ok((Self { header: bytes.slice(..start), ..shard }, tensors.collect()))
     }
 
     pub fn bytes(&self) -> u64 {

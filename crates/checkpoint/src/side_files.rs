@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::checkpoint::INDEX;
+use crate::dialect::modelopt;
 use crate::manifest::Manifest;
 use crate::{Checkpoint, ConfigFile};
 
 /// Endings of weights in other layouts. A copy would double the size, and a loader might prefer it to ours.
-const OTHER_WEIGHTS: [&str; 13] = [
+const OTHER_WEIGHTS: [&str; 12] = [
     ".bin",
     ".pt",
     ".pth",
@@ -22,7 +23,6 @@ const OTHER_WEIGHTS: [&str; 13] = [
     ".onnx_data",
     ".safetensors",
     ".index.json",
-    "hf_quant_config.json",
 ];
 /// Deep enough for any repository, and shallow enough to end a loop of links.
 const MAX_DEPTH: usize = 8;
@@ -31,10 +31,15 @@ const MAX_DEPTH: usize = 8;
 ///
 /// Hidden files belong to Git or to a download tool, and are in neither list.
 pub fn side_files(checkpoint: &Checkpoint) -> Result<(Vec<String>, Vec<String>)> {
+    ensure!(
+        checkpoint.gguf().is_none(),
+        "{} is a GGUF file; make a folder of it with `latentq convert` first",
+        checkpoint.folder.display()
+    );
     let mut names = Vec::new();
     walk(&checkpoint.folder, "", MAX_DEPTH, &mut names)?;
     let rewritten = |name: &str| {
-        [ConfigFile::NAME, INDEX, Manifest::NAME].contains(&name)
+        [ConfigFile::NAME, INDEX, Manifest::NAME, modelopt::CONFIG].contains(&name)
             || checkpoint.headers().any(|(shard, _)| shard == name)
     };
     names.retain(|name| !rewritten(name));

@@ -23,9 +23,19 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// The tensor `<module>.<suffix>`.
+    pub fn of_module(module: &str, suffix: &str, dtype: Dtype, shape: &[usize]) -> Self {
+        Self { name: format!("{module}.{suffix}"), dtype, shape: shape.to_vec() }
+    }
+
+    /// Its number of elements.
+    pub fn size(&self) -> usize {
+        self.shape.iter().product()
+    }
+
     /// The length of its data.
     pub fn bytes(&self) -> u64 {
-        self.shape.iter().product::<usize>() as u64 * self.dtype.bitsize() as u64 / 8
+        self.size() as u64 * self.dtype.bitsize() as u64 / 8
     }
 }
 
@@ -38,7 +48,9 @@ pub struct Tensor {
     pub bytes: Bytes,
     /// The path of its file, for messages.
     pub file: Arc<str>,
-    digest: OnceLock<String>,
+    /// Its name in the file, where another dialect gives it another.
+    stored_name: Option<String>,
+    digest: Arc<OnceLock<String>>,
     first_non_finite: OnceLock<Option<usize>>,
 }
 
@@ -61,7 +73,8 @@ fn remember<T>(cell: &OnceLock<T>, compute: impl FnOnce() -> T) -> &T {
     })
 }
 
-pub(crate) const fn dtype_of(scalar: Scalar) -> Dtype {
+/// The safetensors type of a scalar.
+pub const fn dtype_of(scalar: Scalar) -> Dtype {
     match scalar {
         Scalar::F32 => Dtype::F32,
         Scalar::F16 => Dtype::F16,
@@ -73,7 +86,20 @@ pub(crate) const fn dtype_of(scalar: Scalar) -> Dtype {
 
 impl Tensor {
     pub(crate) fn in_file(spec: Spec, bytes: Bytes, file: Arc<str>) -> Self {
-        Self { spec, bytes, file, digest: OnceLock::new(), first_non_finite: OnceLock::new() }
+        Self { spec, bytes, file, stored_name: None, digest: Arc::default(), first_non_finite: OnceLock::new() }
+    }
+
+    /// The same data under another name and shape.
+    pub fn renamed(&self, name: String, shape: &[usize]) -> Self {
+        let spec = Spec { name, dtype: self.spec.dtype, shape: shape.to_vec() };
+        assert_eq!(spec.bytes(), self.spec.bytes(), "the new shape of {self}");
+        Self { digest: self.digest.clone(), ..self.standing_for(spec, self.bytes.clone()) }
+    }
+
+    /// A tensor that is derived from this one, which messages name in its place.
+    pub(crate) fn standing_for(&self, spec: Spec, bytes: Bytes) -> Self {
+        let stored_name = Some(self.stored_name.as_deref().unwrap_or(self.name()).to_owned());
+        Self { stored_name, ..Self::in_file(spec, bytes, self.file.clone()) }
     }
 
     /// A tensor in memory.
@@ -142,6 +168,6 @@ impl Tensor {
 
 impl std::fmt::Display for Tensor {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "tensor `{}` in {}", self.spec.name, self.file)
+        write!(formatter, "tensor `{}` in {}", self.stored_name.as_deref().unwrap_or(self.name()), self.file)
     }
 }

@@ -22,7 +22,7 @@ pub struct Writer {
     file_hashes: BTreeMap<String, String>,
 }
 
-fn cannot_write(path: &Path) -> String {
+pub(crate) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}; check the free space and the permissions", path.display())
 }
 

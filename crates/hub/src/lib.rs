@@ -40,14 +40,21 @@ pub struct Download {
     pub total: u64,
 }
 
-/// The folder that holds `model`, which is either that folder or a Hub id, `owner/name[@revision]`.
+/// Where `model` is. It is a folder, a GGUF file, or a Hub id, `owner/name[@revision]`.
 ///
 /// An id downloads the safetensors weights and the side files that the cache lacks, and nothing else. If the Hub
 /// cannot be reached, a complete copy in the cache is used. `on_progress` hears only of files that are downloaded.
 pub fn resolve(model: &str, on_progress: &(dyn Fn(Download) + Sync)) -> Result<PathBuf> {
-    if Path::new(model).is_dir() {
+    let path = Path::new(model);
+    if path.is_dir() || (path.is_file() && is_gguf(path)) {
         return Ok(model.into());
     }
     let id = ModelId::parse(model)?;
     snapshot::fetch(&id, &Settings::from_variables(|name| std::env::var(name).ok())?, on_progress)
+}
+
+fn is_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    let read = std::fs::File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut magic));
+    (read.is_ok() && magic == *b"GGUF") || path.extension().is_some_and(|extension| extension == "gguf")
 }

@@ -1,6 +1,6 @@
 //! What each tensor of a checkpoint is for. Nothing after this point matches names.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -71,6 +71,8 @@ pub struct Unit {
     pub writes_stream: bool,
     /// Why it can never be stored quantized, if so.
     pub pinned: Option<&'static str>,
+    /// For experts that are stored one by one: the family's names for the two tensors that would stack them.
+    pub stacks: Option<[String; 2]>,
 }
 
 impl Unit {
@@ -141,19 +143,25 @@ impl Inventory {
             &["q_a_proj", "kv_a_proj_with_mqa"],
             &["in_proj_qkv", "in_proj_z"],
         ];
-        let plain = |module: &str| {
+        let find = |module: &str| {
+            if checkpoint.get(&format!("{module}.weight_scale")).is_some() {
+                return checkpoint.quantized_matrix(module).ok();
+            }
             let tensor = checkpoint
                 .get(&format!("{module}.weight"))
                 .filter(|tensor| tensor.spec.shape.len() == 2 && !tensor.bytes.is_empty())?;
             Matrix::within(tensor, module.into(), 0..tensor.spec.shape[0]).ok()
         };
+        let modules = checkpoint.tensors().filter_map(|tensor| {
+            tensor.name().strip_suffix(".weight").or_else(|| tensor.name().strip_suffix(".weight_packed"))
+        });
         let mut units = Vec::new();
-        for matrix in checkpoint.tensors().filter_map(|tensor| plain(tensor.name().strip_suffix(".weight")?)) {
+        for matrix in modules.filter_map(find) {
             let (parent, leaf) = matrix.module.split_at(matrix.module.rfind('.').map_or(0, |dot| dot + 1));
             let group = FUSED.into_iter().find(|group| group.contains(&leaf)).unwrap_or_default();
             let siblings = group
                 .iter()
-                .map(|name| plain(&format!("{parent}{name}")).filter(|other| other.columns == matrix.columns));
+                .map(|name| find(&format!("{parent}{name}")).filter(|other| other.columns == matrix.columns));
             let (name, parts) = match siblings.collect::<Option<Vec<_>>>().filter(|parts| !parts.is_empty()) {
                 Some(_) if leaf != group[0] => continue,
                 Some(parts) => (fused_name(parent, group), parts),
@@ -167,6 +175,7 @@ impl Inventory {
                 body: Body::Linear(Linear::new(1, parts)),
                 writes_stream: false,
                 pinned: None,
+                stacks: None,
             });
         }
         Ok(Self { checkpoint, family: Self::UNKNOWN, units, roles: HashMap::new() })
@@ -175,6 +184,15 @@ impl Inventory {
     /// The role of one of the checkpoint's tensors.
     pub fn role_of(&self, tensor: &Arc<Tensor>) -> Role {
         self.roles.get(&address(tensor)).copied().unwrap_or(Role::Other)
+    }
+
+    /// The quantized modules that are in no unit, such as those of a draft head.
+    pub fn carried(&self) -> impl Iterator<Item = Result<Matrix>> {
+        let unknown = self.units.iter().filter(|unit| unit.role == Role::Other).flat_map(Unit::matrices);
+        let listed: HashSet<_> = unknown.map(|matrix| matrix.module.as_str()).collect();
+        let others = self.checkpoint.tensors().filter(|tensor| self.role_of(tensor) == Role::Other);
+        let modules = others.filter_map(|tensor| tensor.name().strip_suffix(".weight_scale"));
+        modules.filter(move |module| !listed.contains(module)).map(|module| self.checkpoint.quantized_matrix(module))
     }
 
     /// The role that goes to four bits: routed experts or, in a model without any, the MLPs.

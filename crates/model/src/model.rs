@@ -107,7 +107,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder of a known family.
+    /// Opens a folder of a known family, or a GGUF file that latentq wrote.
     pub fn open(folder: &Path) -> Result<Self> {
         Self::describe(Checkpoint::open(folder)?)
     }
@@ -158,6 +158,16 @@ impl Model {
             );
         }
         Ok(())
+    }
+
+    /// What it adds to its family as engines implement that, if anything.
+    pub fn variation(&self) -> Option<&'static str> {
+        self.network.sublayers.iter().find_map(|sublayer| match &sublayer.block {
+            _ if sublayer.output_scale.is_some() => Some("a learned scale on attention's output"),
+            Block::Attention(block) if block.value_residual.is_some() => Some("value residuals"),
+            Block::Moe(moe) if moe.experts.basis.is_some() => Some("experts that are built from shared bases"),
+            _ => None,
+        })
     }
 
     fn embedding(&self) -> &Matrix {

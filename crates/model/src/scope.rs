@@ -114,8 +114,8 @@ impl<'a> Scope<'a> {
     /// Records weights as a unit. Its name is relative to this scope.
     pub fn unit(&self, name: &str, role: Role, body: Body, pinned: Option<&'static str>) {
         let name = self.name(name).trim_end_matches('.').to_owned();
-        let unit =
-            Unit { name, layer: self.layer, stage: self.ledger.stage.get(), role, body, writes_stream: false, pinned };
+        let (layer, stage) = (self.layer, self.ledger.stage.get());
+        let unit = Unit { name, layer, stage, role, body, writes_stream: false, pinned, stacks: None };
         self.claim(unit.matrices().flat_map(Matrix::tensors), role);
         self.ledger.units.borrow_mut().push(unit);
     }
@@ -184,7 +184,8 @@ impl<'a> Scope<'a> {
     /// Routed experts, one module each or, under the names `stacks`, all in two tensors.
     pub fn experts(&self, (inputs, output): MlpNames, stacks: Option<[&str; 2]>, shape: BankShape) -> Result<Bank> {
         let BankShape { count, width, neurons, activation } = shape;
-        let stacks = stacks.filter(|_| !self.has_matrix(&format!("experts.0.{output}")));
+        let is_stacked = !self.has_matrix(&format!("experts.0.{output}"));
+        let (stacks, unused_stacks) = (stacks.filter(|_| is_stacked), stacks.filter(|_| !is_stacked));
         let find = |side: usize, modules: &[&str], [rows, columns]: [usize; 2]| {
             let Some(stacks) = stacks else { return self.per_expert(count, modules, [rows, columns]) };
             let tensor = self.checkpoint.tensor(&self.name(stacks[side]))?;
@@ -196,6 +197,9 @@ impl<'a> Scope<'a> {
             Ok(Linear::new(count, parts.collect::<Result<_>>()?))
         };
         let (input, output) = (find(0, inputs, [neurons, width])?, find(1, &[output], [width, neurons])?);
-        Ok(self.bank("experts", Role::Experts, Bank { input, output, activation, basis: None }))
+        let bank = self.bank("experts", Role::Experts, Bank { input, output, activation, basis: None });
+        self.ledger.units.borrow_mut().last_mut().expect("just added").stacks =
+            unused_stacks.map(|names| names.map(|name| self.name(name)));
+        Ok(bank)
     }
 }

@@ -59,6 +59,11 @@ impl ChatTemplate {
         Ok(Some(Self { path, sources, named_tokens, environment: OnceLock::new() }))
     }
 
+    /// Each template's text, by name.
+    pub fn into_sources(self) -> BTreeMap<String, String> {
+        self.sources
+    }
+
     /// Lays out one conversation.
     pub fn render(&self, messages: &[Value], tools: Option<&Value>, add_generation_prompt: bool) -> Result<String> {
         let environment =

@@ -23,8 +23,11 @@ mod tiktoken;
 mod token_run;
 mod tokenizer;
 mod tokenizer_config;
+mod vocabulary;
 mod windows;
 
 pub use source::Source;
-pub use tokenizer::Tokenizer;
+pub use tiktoken::SPLIT_PATTERN as KIMI_PATTERN;
+pub use tokenizer::{TOKENIZER_FILES, Tokenizer, unpack_side_files};
+pub use vocabulary::{GPT2_PATTERN, TokenKind, Vocabulary};
 pub use windows::{Origin, Windows};

@@ -8,8 +8,13 @@ use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::{TokenKind, Vocabulary};
+
+/// The name of the ranks file.
+pub const FILE: &str = "tiktoken.model";
+
 /// The pattern that Kimi's tokenizer class splits text with. The ranks file does not carry it.
-const SPLIT_PATTERN: &str = concat!(
+pub const SPLIT_PATTERN: &str = concat!(
     r"[\p{Han}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
@@ -40,20 +45,34 @@ struct Bpe<'a> {
     merges: Vec<[&'a str; 2]>,
 }
 
-/// Builds the engine from the contents of a ranks file and the names of the special ids.
-pub fn load(ranks_file: &str, special_names: &BTreeMap<u32, &str>) -> Result<tokenizers::Tokenizer> {
+/// The spelling of each rank, and the two ranks of each merge.
+fn spellings_and_merges(ranks_file: &str) -> Result<(Vec<String>, Vec<[usize; 2]>)> {
     let tokens = parse_ranks(ranks_file)?;
     let ranks: HashMap<&[u8], usize> = tokens.iter().map(Vec::as_slice).zip(0..).collect();
     ensure!(ranks.len() == tokens.len(), "a token is listed twice");
     if let Some(byte) = (0..=u8::MAX).find(|byte| !ranks.contains_key(&[*byte][..])) {
         bail!("the byte {byte:#04x} has no rank");
     }
-    let spellings: Vec<String> =
-        tokens.par_iter().map(|token| token.iter().copied().map(printable).collect()).collect();
-    let merges = tokens.par_iter().filter_map(|token| final_merge(token, &ranks));
+    let spellings = tokens.par_iter().map(|token| token.iter().copied().map(printable).collect()).collect();
+    Ok((spellings, tokens.par_iter().filter_map(|token| final_merge(token, &ranks)).collect()))
+}
+
+/// The parts of the tokenizer that [`load`] builds.
+pub fn vocabulary(ranks_file: &str, special_names: &BTreeMap<u32, &str>) -> Result<Vocabulary> {
+    let (spellings, merges) = spellings_and_merges(ranks_file)?;
+    let merges = merges.into_iter().map(|[left, right]| format!("{} {}", spellings[left], spellings[right])).collect();
+    let special = special_tokens(spellings.len().try_into()?, special_names)?;
+    let special = special.iter().filter_map(|token| Some((token["content"].as_str()?.into(), TokenKind::Special)));
+    let tokens = spellings.into_iter().map(|token| (token, TokenKind::Learned)).chain(special);
+    Ok(Vocabulary::of_ranks(tokens.enumerate().collect(), merges, SPLIT_PATTERN))
+}
+
+/// Builds the engine from the contents of a ranks file and the names of the special ids.
+pub fn load(ranks_file: &str, special_names: &BTreeMap<u32, &str>) -> Result<tokenizers::Tokenizer> {
+    let (spellings, merges) = spellings_and_merges(ranks_file)?;
     let file = TokenizerFile {
         version: "2.0",
-        added_tokens: special_tokens(tokens.len().try_into()?, special_names)?,
+        added_tokens: special_tokens(spellings.len().try_into()?, special_names)?,
         pre_tokenizer: json!({
             "type": "Split", "behavior": "Isolated", "invert": false,
             // The dialect that tiktoken itself compiles the pattern in.
@@ -63,7 +82,7 @@ pub fn load(ranks_file: &str, special_names: &BTreeMap<u32, &str>) -> Result<tok
             byte_level: true,
             ignore_merges: true,
             vocab: spellings.iter().map(String::as_str).zip(0..).collect(),
-            merges: merges.map(|pair| pair.map(|rank| spellings[rank].as_str())).collect(),
+            merges: merges.into_iter().map(|pair| pair.map(|rank| spellings[rank].as_str())).collect(),
         },
     };
     tokenizers::from_json(&serde_json::to_string(&file)?).map_err(|error| anyhow!(error))

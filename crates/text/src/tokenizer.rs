@@ -1,15 +1,47 @@
 //! A model's tokenizer, whichever file its vocabulary comes in.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
+use latentq_checkpoint::gguf;
 use serde_json::Value;
+use tempfile::TempDir;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
 use crate::chat_template::{ChatTemplate, render_without_template};
 use crate::text_blocks::without_bom;
 use crate::tiktoken;
 use crate::tokenizer_config::TokenizerConfig;
+
+/// Every file that a tokenizer or a chat template is read from.
+pub const TOKENIZER_FILES: [&str; 6] = [
+    "tokenizer.json",
+    tiktoken::FILE,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+pub(crate) fn vocabulary_file(folder: &Path) -> Result<PathBuf> {
+    TOKENIZER_FILES[..2].iter().map(|name| folder.join(name)).find(|path| path.is_file()).with_context(|| {
+        format!(
+            "{} has neither tokenizer.json nor tiktoken.model; copy the tokenizer files from the original model",
+            folder.display()
+        )
+    })
+}
+
+/// A temporary folder with the side files that a GGUF file carries.
+pub fn unpack_side_files(file: &gguf::File) -> Result<TempDir> {
+    let unpack = || {
+        let folder = tempfile::tempdir()?;
+        file.side_files().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
+        std::io::Result::Ok(folder)
+    };
+    unpack()
+        .with_context(|| format!("cannot write to {}; set TMPDIR to another folder", std::env::temp_dir().display()))
+}
 
 /// Turns text into a model's token ids and back, and lays conversations out as the model expects them.
 pub struct Tokenizer {
@@ -19,19 +51,18 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, or else Kimi's `tiktoken.model`, and the chat template from a model's folder.
+    /// Reads `tokenizer.json`, or else Kimi's `tiktoken.model`, and the chat template from a folder or a GGUF file.
     pub fn open(folder: &Path) -> Result<Self> {
-        let (json, ranks) = (folder.join("tokenizer.json"), folder.join("tiktoken.model"));
-        let Some(path) = [&json, &ranks].into_iter().find(|path| path.is_file()) else {
-            bail!(
-                "{} has neither tokenizer.json nor tiktoken.model; copy the tokenizer files from the original model",
-                folder.display()
-            );
-        };
+        if folder.is_file() {
+            let unpacked = unpack_side_files(&gguf::File::open(folder)?)?;
+            return Self::open(unpacked.path())
+                .with_context(|| format!("cannot read the tokenizer in {}", folder.display()));
+        }
+        let path = &vocabulary_file(folder)?;
         let config = TokenizerConfig::read(folder)?;
         let contents = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         let vocabulary = without_bom(&contents);
-        let engine = if *path == json {
+        let engine = if !path.ends_with(tiktoken::FILE) {
             tokenizers::from_str(vocabulary).map_err(|error| anyhow!(error))
         } else {
             tiktoken::load(vocabulary, &config.added_tokens()?)
