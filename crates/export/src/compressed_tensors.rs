@@ -1,73 +1,78 @@
-//! The `quantization_config` of the compressed-tensors layout: derived from tensors, and checked against them.
+//! The `quantization_config` of the compressed-tensors layout, derived from tensors.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
-use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use latentq_checkpoint::Matrix;
-use latentq_codec::{Element, Layout, Scalar};
+use latentq_checkpoint::{Grain, Matrix};
+use latentq_codec::{Element, Scalar};
 use latentq_model::{Inventory, Role};
-use rayon::prelude::*;
-use regex::RegexSet;
 use serde_json::{Map, Value, json};
 
-/// How a module is quantized, as far as a config says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Scheme {
-    element: Element,
-    /// None for one scale a row.
-    group: Option<usize>,
-    has_global_scale: bool,
-    rounds_inputs: bool,
+pub use crate::declaration::disagreements;
+use crate::declaration::{Declaration, OUTER_MODULES};
+use crate::scheme::Inputs;
+pub use crate::scheme::Scheme;
+
+pub(crate) const MXFP4: &str = "mxfp4-pack-quantized";
+pub(crate) const PACKED_INTEGERS: &str = "pack-quantized";
+
+fn format_name(scheme: Scheme) -> &'static str {
+    match (scheme.element, scheme.scale) {
+        (Element::E2m1, Some(Scalar::E4m3)) => "nvfp4-pack-quantized",
+        (Element::E2m1, _) => MXFP4,
+        (Element::E4m3, Some(Scalar::E8m0)) => "mxfp8-quantized",
+        (Element::E4m3, _) => "float-quantized",
+        _ if scheme.signed_bytes => "int-quantized",
+        _ => PACKED_INTEGERS,
+    }
 }
 
-impl Scheme {
-    /// The scheme of weights with this layout.
-    pub fn new(layout: Layout, rounds_inputs: bool) -> Self {
-        let group = (layout.element != Element::E4m3 || layout.block < layout.columns).then_some(layout.block);
-        Self { element: layout.element, group, has_global_scale: layout.scale == Scalar::E4m3, rounds_inputs }
+/// The keys of `weights` or of `input_activations`.
+fn arguments(scheme: Scheme, dynamic: Value) -> Value {
+    let (strategy, group) = match scheme.grain {
+        Grain::Tensor => ("tensor", None),
+        Grain::Row => (if dynamic == true { "token" } else { "channel" }, None),
+        Grain::Group(size) => (if scheme.is_nvfp4() { "tensor_group" } else { "group" }, Some(size)),
+        Grain::Tile(_) => ("block", None),
+    };
+    let mut arguments = json!({
+        "num_bits": scheme.element.bits(),
+        "type": if scheme.element.is_integer() { "int" } else { "float" },
+        "strategy": strategy,
+        "group_size": group,
+        "symmetric": !scheme.zero_points,
+        "dynamic": dynamic,
+    });
+    if let Grain::Tile(tile) = scheme.grain {
+        arguments["block_structure"] = json!(tile);
     }
-
-    /// A matrix's scheme, if it is quantized.
-    pub fn of(matrix: &Matrix) -> Option<Self> {
-        matrix.layout().map(|layout| Self::new(layout, matrix.has_input_scale()))
+    if let Some(scale) = scheme.scale {
+        arguments["scale_dtype"] = if scale == Scalar::E4m3 { "torch.float8_e4m3fn" } else { "torch.uint8" }.into();
     }
+    arguments
+}
 
-    fn format(self) -> &'static str {
-        match self.element {
-            Element::E2m1 if self.has_global_scale => "nvfp4-pack-quantized",
-            Element::E2m1 => "mxfp4-pack-quantized",
-            Element::E4m3 => "float-quantized",
-            Element::Int4 | Element::Int8 => "pack-quantized",
+fn group_config(scheme: Scheme, targets: Vec<String>) -> Value {
+    let symmetric = Scheme { zero_points: false, ..scheme };
+    let inputs = match scheme.inputs {
+        Inputs::Plain => None,
+        Inputs::Static if scheme.is_nvfp4() => Some(arguments(scheme, "local".into())),
+        Inputs::Static => Some(arguments(Scheme { grain: Grain::Tensor, ..symmetric }, false.into())),
+        Inputs::Dynamic(element) => {
+            let grain = match scheme.grain {
+                Grain::Tile([_, columns]) => Grain::Group(columns),
+                grain if scheme.scale.is_some() => grain,
+                _ => Grain::Row,
+            };
+            Some(arguments(Scheme { element, grain, ..symmetric }, true.into()))
         }
-    }
-
-    fn arguments(self, dynamic: Value) -> Value {
-        let mut arguments = json!({
-            "num_bits": self.element.bits(),
-            "type": if self.element.is_integer() { "int" } else { "float" },
-            "strategy": if self.has_global_scale { "tensor_group" } else if self.group.is_some() { "group" } else { "channel" },
-            "group_size": self.group,
-            "symmetric": true,
-            "dynamic": dynamic,
-        });
-        if self.element == Element::E2m1 {
-            arguments["scale_dtype"] = if self.has_global_scale { "torch.float8_e4m3fn" } else { "torch.uint8" }.into();
-        }
-        arguments
-    }
-
-    fn group_config(self, targets: Vec<String>) -> Value {
-        let inputs = self.rounds_inputs.then(|| self.arguments("local".into()));
-        json!({"targets": targets, "weights": self.arguments(false.into()), "input_activations": inputs, "format": self.format()})
-    }
-
-    fn is_described_by(self, group: &Value) -> bool {
-        let (own, given) = (self.arguments(false.into()), &group["weights"]);
-        let static_inputs = group["input_activations"]["dynamic"] == "local";
-        ["num_bits", "type", "strategy", "group_size"].iter().all(|key| own[key] == given[key])
-            && static_inputs == self.rounds_inputs
-    }
+    };
+    json!({
+        "targets": targets,
+        "weights": arguments(scheme, false.into()),
+        "input_activations": inputs,
+        "format": format_name(scheme),
+    })
 }
 
 /// Module names gathered into a few regexes: layer numbers are listed, and expert numbers left open.
@@ -78,13 +83,14 @@ struct Patterns {
 }
 
 impl Patterns {
-    /// Engines rename the outermost modules as they load, so those are left open too.
-    fn add(&mut self, module: &str) {
-        let parts: Vec<_> =
-            module.split('.').skip_while(|part| ["model", "language_model", "backbone"].contains(part)).collect();
+    /// Engines rename the outermost modules as they load, so those are left open too, except to the names in `apart`.
+    fn add(&mut self, module: &str, apart: &BTreeSet<&str>) {
+        let parts: Vec<_> = module.split('.').skip_while(|part| OUTER_MODULES.contains(part)).collect();
         let first_number = parts.iter().position(|part| part.parse::<usize>().is_ok()).unwrap_or(parts.len());
         let (before, rest) = parts.split_at(first_number);
-        let before = format!(".*{}", regex::escape(&before.join(".")));
+        let others = apart.iter().filter(|root| parts.first() != Some(root));
+        let guard: String = others.map(|root| format!(r"(?!(.*\.)?{}\.)", regex::escape(root))).collect();
+        let before = format!("{guard}.*{}", regex::escape(&before.join(".")));
         // SGLang probes experts under its own projection names.
         let after = match rest.iter().position(|part| *part == "experts") {
             Some(at) => regex::escape(&rest[1..=at].join(".")) + r"(\.\d+\.\w+)?",
@@ -107,84 +113,94 @@ impl Patterns {
 }
 
 /// The config for a model whose units have these schemes. Targets are disjoint, and every other matrix is ignored.
+///
+/// A unit that keeps its scheme also keeps what only the source's config says of it.
 pub fn quantization_config(inventory: &Inventory, schemes: &[Option<Scheme>]) -> Value {
-    let (mut groups, mut ignore) = (IndexMap::<Scheme, Patterns>::new(), Patterns::default());
-    let mut units: Vec<_> = inventory.units.iter().zip(schemes).collect();
+    let declaration = Declaration::read(inventory).unwrap_or_default();
+    config_of(inventory, |unit, matrix| match unit {
+        Some(unit) if schemes[unit] != Scheme::of(inventory.units[unit].first()) => schemes[unit],
+        _ => declaration.scheme_of(matrix),
+    })
+}
+
+/// The same from the scheme of each matrix, which comes with the index of its unit unless it is only carried.
+pub fn config_of(inventory: &Inventory, scheme_of: impl Fn(Option<usize>, &Matrix) -> Option<Scheme>) -> Value {
+    let carried: Vec<_> = inventory.carried().flatten().collect();
+    // A draft head's layers are named like the model's own, so each side's patterns must keep off the other.
+    let roots = carried.iter().filter_map(|matrix| matrix.module.split('.').find(|part| !OUTER_MODULES.contains(part)));
+    let apart: BTreeSet<_> = roots.filter(|root| *root != "layers").collect();
+    let mut matrices = Vec::new();
+    for (index, unit) in inventory.units.iter().enumerate() {
+        let first_expert = unit.linears().into_iter().flat_map(|linear| linear.parts_of(0..1));
+        matrices.extend(first_expert.map(|matrix| (unit.role, matrix, scheme_of(Some(index), matrix))));
+    }
+    matrices.extend(carried.iter().map(|matrix| (Role::Other, matrix, scheme_of(None, matrix))));
     // transformers gives all experts the scheme of the first group that mentions any.
-    units.sort_by_key(|(unit, _)| unit.role != Role::Experts);
-    for &(unit, scheme) in &units {
+    matrices.sort_by_key(|(role, ..)| *role != Role::Experts);
+
+    let (mut groups, mut ignore) = (IndexMap::<Scheme, Patterns>::new(), Patterns::default());
+    for &(_, matrix, scheme) in &matrices {
         let patterns = scheme.map_or(&mut ignore, |scheme| groups.entry(scheme).or_default());
-        for matrix in unit.linears().into_iter().flat_map(|linear| linear.parts_of(0..1)) {
-            if inventory.family == Inventory::UNKNOWN {
-                patterns.exact.push(matrix.module.clone())
-            } else {
-                patterns.add(&matrix.module)
-            }
+        if inventory.family == Inventory::UNKNOWN {
+            patterns.exact.push(matrix.module.clone())
+        } else {
+            patterns.add(&matrix.module, &apart)
         }
     }
     if inventory.family != Inventory::UNKNOWN {
-        let rest = inventory.checkpoint.tensors().filter(|tensor| tensor.spec.shape.len() > 1);
-        let rest =
-            rest.filter(|tensor| inventory.role_of(tensor) == Role::Other || inventory.role_of(tensor) == Role::Small);
-        rest.filter_map(|tensor| tensor.name().strip_suffix(".weight")).for_each(|module| ignore.add(module));
+        let listed: HashSet<_> = matrices.iter().map(|(_, matrix, _)| matrix.module.as_str()).collect();
+        other_plain_modules(inventory)
+            .filter(|module| !listed.contains(module))
+            .for_each(|module| ignore.add(module, &apart));
     }
     if !inventory.checkpoint.has_matrix("lm_head") && inventory.units.iter().all(|unit| unit.role != Role::Head) {
-        ignore.add("lm_head");
+        ignore.add("lm_head", &apart);
     }
 
-    let formats: BTreeSet<_> = groups.keys().map(|scheme| scheme.format()).collect();
+    let formats: BTreeSet<_> = groups.keys().copied().map(format_name).collect();
     // Under this name at the top, engines take every expert of Kimi K3 for MXFP4 and everything else for unquantized.
     let misleads = |format| {
         let has_experts = inventory.bulk_role() == Role::Experts;
-        format == "mxfp4-pack-quantized"
+        format == MXFP4
             && has_experts
-            && units.iter().any(|(unit, scheme)| (unit.role == Role::Experts) != scheme.is_some())
+            && matrices.iter().any(|(role, _, scheme)| (*role == Role::Experts) != scheme.is_some())
     };
     let format =
         formats.first().copied().filter(|&format| formats.len() == 1 && !misleads(format)).unwrap_or("mixed-precision");
     let groups = groups
         .into_iter()
         .enumerate()
-        .map(|(index, (scheme, targets))| (format!("group_{index}"), scheme.group_config(targets.into_list())));
-    json!({
+        .map(|(index, (scheme, targets))| (format!("group_{index}"), group_config(scheme, targets.into_list())));
+    let mut config = json!({
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": format,
         "config_groups": groups.collect::<Map<_, _>>(),
         "ignore": ignore.into_list(),
+    });
+    if let Some(cache) = cache_scheme(inventory) {
+        config["kv_cache_scheme"] = cache;
+    }
+    config
+}
+
+/// The modules outside the units, and convolutions, that have a plain matrix or a plain stack of experts.
+pub(crate) fn other_plain_modules(inventory: &Inventory) -> impl Iterator<Item = &str> {
+    let is_other = |tensor: &&_| [Role::Other, Role::Small].contains(&inventory.role_of(tensor));
+    let plain = inventory.checkpoint.tensors().filter(is_other).filter(|tensor| tensor.spec.shape.len() > 1);
+    plain.filter(|tensor| tensor.weight_scalar().is_ok()).filter_map(|tensor| {
+        let (module, last) = tensor.name().rsplit_once('.')?;
+        (last == "weight" || module.ends_with(".experts")).then_some(module)
     })
 }
 
-/// Targets or ignore entries, matched as compressed-tensors matches them.
-fn matcher(list: &Value) -> Result<RegexSet> {
-    let entries = list.as_array().into_iter().flatten().filter_map(Value::as_str);
-    let regexes = entries.map(|entry| match entry.strip_prefix("re:") {
-        Some(regex) => format!("^(?:{regex})"),
-        None if entry == "Linear" => String::new(),
-        None => format!("^{}$", regex::escape(entry)),
-    });
-    RegexSet::new(regexes).context("`quantization_config` in config.json has a pattern that cannot be read")
-}
-
-/// Every unit that a folder's config describes otherwise than its tensors are.
-pub fn disagreements(inventory: &Inventory) -> Result<Vec<String>> {
-    let config = inventory.checkpoint.config.quantization().unwrap_or(&Value::Null);
-    let groups = config["config_groups"].as_object().into_iter().flatten();
-    let groups: Vec<_> =
-        groups.map(|(name, group)| Ok((name, group, matcher(&group["targets"])?))).collect::<Result<_>>()?;
-    let ignore = matcher(&config["ignore"])?;
-    let disagreement = |matrix: &Matrix| {
-        let (module, ignored) = (&matrix.module, ignore.is_match(&matrix.module));
-        let matched: Vec<_> = groups.iter().filter(|(.., targets)| !ignored && targets.is_match(module)).collect();
-        let problem = match (Scheme::of(matrix), &matched[..]) {
-            (None, []) if ignored || groups.is_empty() => return None,
-            (Some(scheme), [(_, group, _)]) if scheme.is_described_by(group) => return None,
-            (None, []) => "leaves it out of `ignore`".into(),
-            (_, []) => "gives it no scheme".into(),
-            (_, [(name, ..)]) => format!("gives it the scheme of {name}"),
-            _ => format!("puts it in {} groups", matched.len()),
-        };
-        Some(format!("`{module}` is stored as {}, but config.json {problem}", matrix.format_name()))
-    };
-    Ok(inventory.units.par_iter().filter_map(|unit| unit.matrices().find_map(disagreement)).collect())
+/// How the source says that engines should round their cache, which every output keeps.
+pub(crate) fn cache_scheme(inventory: &Inventory) -> Option<Value> {
+    let settings = &inventory.checkpoint.quantization.settings;
+    let declared = &settings["kv_cache_scheme"];
+    if declared["strategy"].is_string() {
+        return Some(declared.clone());
+    }
+    (declared["num_bits"] == 8 || settings["kv_cache_quant_algo"] == "FP8")
+        .then(|| json!({"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": true, "dynamic": false}))
 }
