@@ -2,8 +2,11 @@
 
 mod bad_input;
 mod budgets;
+mod convert;
+mod engines;
 mod formats;
 mod gate;
+mod gguf;
 mod quantize;
 mod recipes;
 mod report;

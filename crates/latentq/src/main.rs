@@ -35,6 +35,7 @@ enum Command {
     Eval(eval::Arguments),
     Gate(crate::commands::gate::Arguments),
     Logits(logits::Arguments),
+    Convert(crate::commands::convert::Arguments),
 }
 
 fn run(command: Command, console: &Console) -> anyhow::Result<Printout> {
@@ -46,6 +47,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Printout> {
         Command::Eval(arguments) => eval::run(&arguments, console),
         Command::Gate(arguments) => crate::commands::gate::run(&arguments, console),
         Command::Logits(arguments) => logits::run(&arguments, console),
+        Command::Convert(arguments) => crate::commands::convert::run(&arguments, console),
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod calibrate;
 mod canary;
+pub mod conversion;
 mod evaluate;
 mod events;
 mod inspect;
@@ -31,4 +32,4 @@ pub use sensitivity::{Analysis, Response, Sensitivity, analyze};
 pub use staging::write_atomically;
 pub use subject::Subject;
 pub use text::evaluation_windows;
-pub use validate::{Validation, validate};
+pub use validate::{Validation, validate, validate_for};

@@ -1,7 +1,7 @@
 //! Outputs appear whole or not at all: they are made beside their place, and renamed into it.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -32,20 +32,37 @@ pub fn write_atomically(path: &Path, parts: &[&[u8]]) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// An output folder in the making. Dropping it removes all of it.
+/// An output folder or file in the making. Dropping it removes all of it.
 pub struct Staging {
     scratch: TempDir,
     target: PathBuf,
 }
 
 impl Staging {
-    /// Refuses a place that holds anything but, under `force`, an earlier output.
-    pub fn check(target: &Path, source: &Path, force: bool) -> Result<()> {
+    fn check_apart(target: &Path, source: &Path) -> Result<()> {
         let (absolute, source) =
             (std::path::absolute(target).context("the output needs a name")?, source.canonicalize()?);
         let existing = absolute.ancestors().find_map(|ancestor| ancestor.canonicalize().ok()).unwrap_or_default();
         let overlaps = existing.starts_with(&source) || (target.exists() && source.starts_with(&existing));
         ensure!(!overlaps, "{} overlaps the source {}; write somewhere else", target.display(), source.display());
+        Ok(())
+    }
+
+    /// Refuses a place for a GGUF file that holds anything but, under `force`, another.
+    pub fn check_gguf(target: &Path, source: &Path, force: bool) -> Result<()> {
+        if target.exists() {
+            Self::check_apart(target, source)?;
+            let mut magic = [0; 4];
+            let is_gguf = target.is_file() && File::open(target)?.read_exact(&mut magic).is_ok() && magic == *b"GGUF";
+            ensure!(is_gguf, "{} exists and is not a GGUF file; name a new file", target.display());
+            ensure!(force, "{} exists; pass --force to replace it", target.display());
+        }
+        Ok(())
+    }
+
+    /// Refuses a place for a folder that holds anything but, under `force`, an earlier output.
+    pub fn check(target: &Path, source: &Path, force: bool) -> Result<()> {
+        Self::check_apart(target, source)?;
         if target.exists() && !target.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
             ensure!(
                 target.join(Manifest::NAME).is_file(),
@@ -66,6 +83,12 @@ impl Staging {
 
     pub fn folder(&self) -> PathBuf {
         self.scratch.path().join("new")
+    }
+
+    /// Makes the output a file, to be written where the folder was.
+    pub fn file(&self) -> Result<PathBuf> {
+        fs::remove_dir(self.folder())?;
+        Ok(self.folder())
     }
 
     pub fn publish(self) -> Result<()> {

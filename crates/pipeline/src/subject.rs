@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use latentq_checkpoint::Checkpoint;
-use latentq_model::{Inventory, Model};
+use latentq_export::{Engine, Verdict};
+use latentq_model::{FAMILIES, Inventory, Model};
 
 /// A checkpoint that can be run or, if its family is unknown, only listed.
 pub enum Subject {
@@ -15,7 +16,7 @@ pub enum Subject {
 }
 
 impl Subject {
-    /// Opens a folder, reading headers only.
+    /// Opens a folder or a GGUF file, reading headers only.
     pub fn open(folder: &Path) -> Result<Self> {
         Self::describe(Checkpoint::open(folder)?)
     }
@@ -34,6 +35,21 @@ impl Subject {
             Self::Known(model) => &model.inventory,
             Self::Unknown(inventory) => inventory,
         }
+    }
+
+    /// Which engines load it and with what command, and which refuse or misread it.
+    ///
+    /// Commands name it as `path`, and split it across `ranks` GPUs.
+    pub fn verdicts(&self, path: &Path, ranks: usize) -> Result<Vec<Verdict>> {
+        Engine::ALL.into_iter().map(|engine| engine.judge(self.inventory(), self.model(), path, ranks)).collect()
+    }
+
+    /// The model, or an error that names the known families.
+    pub(crate) fn known(&self) -> Result<&Model> {
+        self.model().ok_or_else(|| {
+            let problem = format!("unknown architecture; the known ones are {}", FAMILIES.join(", "));
+            self.inventory().checkpoint.config.root().error("model_type", problem)
+        })
     }
 
     /// The model, if it can be run.

@@ -1,6 +1,7 @@
 //! One file for each command: its arguments, the call, and what it prints.
 
 pub mod analyze;
+pub mod convert;
 pub mod eval;
 pub mod gate;
 pub mod inspect;
