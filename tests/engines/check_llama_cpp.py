@@ -1,0 +1,134 @@
+"""Runs our GGUF files in llama.cpp.
+
+Usage: check_llama_cpp.py PREFIX [MODEL ...] [--text FILE] [--windows N] [--length N]
+
+PREFIX is where llama.cpp is installed. With no MODEL, logits are compared on a random model of every family. Each
+MODEL, a folder or a Hub id, has its tokens and its perplexity compared.
+"""
+
+import argparse
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from harness import (
+    FAMILIES,
+    ROOT,
+    TOKENS,
+    Tally,
+    latentq,
+    our_logits,
+    quantize,
+    random_model,
+    recipe,
+    row_errors,
+    scratch,
+)
+
+# Products of F32 weights agree as far as sums in another order do.
+EXACT = 1e-4
+# Beside quantized weights llama.cpp rounds activations to 8 bits, and a router may then choose otherwise at a few
+# positions. So the median is compared: it is near 1 if codes, scales or an order are wrong.
+ROUNDED = 5e-2
+TEXTS = sorted((ROOT / "calibration/evaluation").glob("*/*.txt"))
+
+
+class LlamaCpp:
+    def __init__(self, prefix: Path, folder: Path):
+        self.program, library = folder / "driver", prefix / "lib"
+        flags = ["-w", f"-I{prefix}/include", f"-L{library}", f"-Wl,--disable-new-dtags,-rpath,{library}", "-lllama"]
+        subprocess.run(["cc", Path(__file__).with_name("driver.c"), "-o", self.program, *flags], check=True)
+        self.has_k3 = b"kimi-k3" in (library / "libllama.so").read_bytes()
+
+    def run(self, arguments: list, stdin: bytes) -> bytearray:
+        return bytearray(
+            subprocess.run([self.program, *arguments], input=stdin, capture_output=True, check=True).stdout
+        )
+
+    def logits(self, file: Path, tokens: list[int], length: int) -> Tensor:
+        values = self.run([file, str(length)], np.int32(tokens).tobytes())
+        return torch.frombuffer(values, dtype=torch.float32).view(len(tokens), -1)
+
+    def tokens(self, file: Path, text: str) -> list[int]:
+        return np.frombuffer(self.run([file], text.encode()), np.int32).tolist()
+
+
+def convert(source: Path, file: Path) -> dict:
+    # Vision towers and draft heads are left out.
+    return latentq("convert", source, "--to", "gguf", "-o", file, "--force", "--allow-lossy")
+
+
+def check_family(name: str, engine: LlamaCpp, tally: Tally) -> None:
+    with scratch() as folder:
+        source, file = random_model(name, folder / "source", "float32"), folder / "model.gguf"
+
+        def errors(model: Path) -> Tensor:
+            convert(model, file)
+            return row_errors(engine.logits(file, TOKENS, len(TOKENS)), our_logits(model))
+
+        if name == "kimi-k3":
+            tally.at_most(errors(source).median().item(), ROUNDED, f"{name} as released")
+            source = random_model("kimi-k3", folder / "plain", "float32", quantized=False)
+        tally.at_most(errors(source).max().item(), EXACT, f"{name} f32")
+        present = {share["role"] for share in latentq("inspect", source)["roles"]}
+        roles = present & {"experts", "mlp", "shared-experts", "mixer", "shared-basis", "head"}
+        for form in ("nvfp4", "mxfp4", "int4"):
+            options = recipe(folder, **{role: form for role in roles})
+            packed = quantize(source, folder / "packed", "--target", "native", *options)
+            try:
+                tally.at_most(errors(packed).median().item(), ROUNDED, f"{name} {form}")
+            except subprocess.CalledProcessError as failure:
+                warnings = latentq("validate", file, "--engine", "llama.cpp")["engine"]["warnings"]
+                is_foretold = any("wrong number of tensors" in text for text in warnings) and not engine.has_k3
+                tally.expect(is_foretold and b"wrong number of tensors" in failure.stderr, f"{name} {form}: refused")
+
+
+def check_model(name: str, engine: LlamaCpp, tally: Tally, options: argparse.Namespace) -> None:
+    model = Path(
+        name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    )
+    with scratch() as folder:
+        file, tokenizer = folder / "model.gguf", Tokenizer.from_file(str(model / "tokenizer.json"))
+        convert(model, file)
+        text = "".join(path.read_text() for path in TEXTS)
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        tally.expect(engine.tokens(file, text) == ids, f"{name}: the same {len(ids)} tokens")
+
+        ids = tokenizer.encode(options.text.read_text(), add_special_tokens=False).ids
+        windows = torch.tensor(ids[: options.windows * options.length]).view(options.windows, -1)
+        logits = engine.logits(file, windows.flatten().tolist(), options.length).view(*windows.shape, -1)
+        theirs = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), windows[:, 1:].flatten()).exp().item()
+        amount = ["--text", options.text, "--windows", options.windows, "--length", options.length]
+        ours = latentq("eval", model, file, *amount, "--device", "cpu")["perplexity"]
+        tally.at_most(abs(theirs / ours - 1), 0.01, f"{name}: perplexity {theirs:.3f} against our {ours:.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("prefix", type=Path)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument(
+        "--text", type=Path, default=ROOT / "calibration/evaluation/prose/glass-and-the-night-baker.txt"
+    )
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--length", type=int, default=256)
+    options, tally = parser.parse_args(), Tally()
+    with scratch() as folder:
+        engine = LlamaCpp(options.prefix.resolve(), folder)
+        for model in options.models:
+            check_model(model, engine, tally, options)
+        for name in [] if options.models else FAMILIES:
+            if name == "kimi-k3" and not engine.has_k3:
+                print("skipped kimi-k3, which this build does not have")
+            else:
+                check_family(name, engine, tally)
+    tally.finish()
+
+
+if __name__ == "__main__":
+    main()
