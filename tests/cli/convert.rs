@@ -173,12 +173,12 @@ fn mxfp4_becomes_nvfp4_exactly_up_to_a_spread_of_17() {
 #[test]
 fn mxfp4_block_maxima_do_not_saturate() {
     const MODULE: &str = "model.layers.0.mlp.up_proj";
-    let scratch = Scratch::with("llama-rope-llama3");
+    let scratch = Scratch::with("qwen3");
     scratch.edit_tensors("model", |tensors| {
-        let blocks = tensors.get_mut(&format!("{MODULE}.weight")).unwrap().bytes.chunks_mut(32 * size_of::<f32>());
+        let blocks = tensors.get_mut(&format!("{MODULE}.weight")).unwrap().bytes.chunks_mut(32 * size_of::<u16>());
         for (block, maximum) in blocks.zip([1.2f32, 2.7, 5.5, 7.0]) {
             block.fill(0);
-            block[..4].copy_from_slice(&maximum.to_le_bytes());
+            block[..2].copy_from_slice(&maximum.to_le_bytes()[2..]);
         }
     });
     scratch.json(&format!("quantize model -o packed --uniform --format mxfp4 {NEAREST}"));

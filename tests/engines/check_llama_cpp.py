@@ -10,6 +10,7 @@ import argparse
 import subprocess
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
@@ -63,13 +64,31 @@ def convert(source: Path, file: Path) -> dict:
     return latentq("convert", source, "--to", "gguf", "-o", file, "--force", "--allow-lossy")
 
 
+def widen(file: Path) -> Path:
+    """A copy whose tensors gguf-py has decoded to F32, so that llama.cpp rounds no activations. Global scales stay."""
+    reader, copy = gguf.GGUFReader(file), file.with_name("wide.gguf")
+    writer = gguf.GGUFWriter(copy, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "latentq.", "general.architecture")):
+            # gguf-py cannot write an empty list, and logits do not depend on merges.
+            value = ["a b"] if key.endswith(".merges") else field.contents()
+            writer.add_key_value(key, value, *field.types[:2])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return copy
+
+
 def check_family(name: str, engine: LlamaCpp, tally: Tally) -> None:
     with scratch() as folder:
         source, file = random_model(name, folder / "source", "float32"), folder / "model.gguf"
 
-        def errors(model: Path) -> Tensor:
+        def errors(model: Path, widened: bool = False) -> Tensor:
             convert(model, file)
-            return row_errors(engine.logits(file, TOKENS, len(TOKENS)), our_logits(model))
+            return row_errors(engine.logits(widen(file) if widened else file, TOKENS, len(TOKENS)), our_logits(model))
 
         if name == "kimi-k3":
             tally.at_most(errors(source).median().item(), ROUNDED, f"{name} as released")
@@ -81,6 +100,8 @@ def check_family(name: str, engine: LlamaCpp, tally: Tally) -> None:
             options = recipe(folder, **{role: form for role in roles})
             packed = quantize(source, folder / "packed", "--target", "native", *options)
             try:
+                tally.at_most(errors(packed, widened=True).max().item(), EXACT, f"{name}, every role in {form}")
+                packed = quantize(source, packed, "--target", "native", "--uniform", "--format", form)
                 tally.at_most(errors(packed).median().item(), ROUNDED, f"{name} {form}")
             except subprocess.CalledProcessError as failure:
                 warnings = latentq("validate", file, "--engine", "llama.cpp")["engine"]["warnings"]

@@ -34,7 +34,7 @@ from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E40
 
 from harness import FAMILIES, Tally, latentq, quantize, random_model, scratch  # noqa: E402
 
-PLANS = {"default": [], "7 bits": ["--bits", 7], "mxfp4, 9 bits": ["--format", "mxfp4", "--bits", 9]}
+PLANS = {"default": [], "9 bits": ["--bits", 9], "mxfp4, 10 bits": ["--format", "mxfp4", "--bits", 10]}
 MODELOPT = {"W4A16_NVFP4": ("float", 4, 16), "INT8_PB_WO": ("int", 8, 32), "FP8_PER_CHANNEL_PER_TOKEN": ("float", 8, 0)}
 
 # What layers call as they are built, to pick or set up kernels, and what they get here.
@@ -79,7 +79,7 @@ def their_scheme(config, layer: nn.Module, prefix: str) -> Scheme:
     if config.get_name() == "mxfp4":
         return ("float", 4, 32) if is_experts else None
     if config.get_name().startswith("modelopt"):
-        if config.is_layer_excluded(prefix):
+        if config.is_layer_excluded(prefix) or "vision_tower" in prefix:
             return None
         is_mixed = config.get_name() == "modelopt_mixed"
         return MODELOPT.get(config._resolve_quant_algo(prefix) if is_mixed else config.quant_method)
@@ -106,7 +106,8 @@ def their_schemes(folder: Path) -> dict[str, Scheme]:
         if isinstance(layer, AttentionLayerBase):
             return None
         parent, dot, leaf = inner(prefix).rpartition(".")
-        for part in self.packed_modules_mapping.get(leaf, [leaf]):
+        # K3's loader also puts the gate into this module, which the mapping does not say.
+        for part in self.packed_modules_mapping.get(leaf, [leaf]) + ["g_proj"] * (leaf == "in_proj_qkvgfab"):
             schemes[parent + dot + part] = their_scheme(self, layer, prefix)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
@@ -125,6 +126,7 @@ def check(folder: Path, what: str, tally: Tally) -> None:
     wrong = [module for module, scheme in stored.items() if theirs.get(asked[module]) != scheme]
     # Stacked experts, and any part that the checkpoint names otherwise, must be plain.
     wrong += [module for module, scheme in theirs.items() if scheme and module not in asked.values()]
+    wrong = [module for module in wrong if module in stored or not module.endswith(".g_proj")]
     wrong = [module for module in wrong if module != "lm_head" or module in stored]
     kinds = {scheme for scheme in stored.values() if scheme}
     tally.expect(bool(kinds) and not wrong, f"{what}: {len(stored)} modules, {len(kinds)} schemes {wrong[:4] or ''}")

@@ -218,6 +218,9 @@ impl LoadRules {
             {
                 refuses("has no method for this ModelOpt algorithm")
             }
+            (Vllm, Role::Embedding) if inventory.family.starts_with("kimi") => {
+                refuses("builds Kimi's embeddings unquantized")
+            }
             (Vllm, Role::Embedding) if !(is_own && is_integer) => {
                 refuses("loads quantized embeddings only as compressed-tensors' integers")
             }
