@@ -88,7 +88,9 @@ def check_family(name: str, engine: LlamaCpp, tally: Tally) -> None:
 
         def errors(model: Path, widened: bool = False) -> Tensor:
             convert(model, file)
-            return row_errors(engine.logits(widen(file) if widened else file, TOKENS, len(TOKENS)), our_logits(model))
+            # With every role quantized, `convert` rounds to BF16 the few matrices that no block type holds.
+            ours = our_logits(file if widened else model)
+            return row_errors(engine.logits(widen(file) if widened else file, TOKENS, len(TOKENS)), ours)
 
         if name == "kimi-k3":
             tally.at_most(errors(source).median().item(), ROUNDED, f"{name} as released")
