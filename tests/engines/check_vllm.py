@@ -34,7 +34,7 @@ from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E40
 
 from harness import FAMILIES, Tally, latentq, quantize, random_model, scratch  # noqa: E402
 
-PLANS = {"default": [], "9 bits": ["--bits", 9], "mxfp4, 10 bits": ["--format", "mxfp4", "--bits", 10]}
+PLANS = {"default": [], "9 bits": ["--bits", 9], "mxfp4": ["--format", "mxfp4"]}
 MODELOPT = {"W4A16_NVFP4": ("float", 4, 16), "INT8_PB_WO": ("int", 8, 32), "FP8_PER_CHANNEL_PER_TOKEN": ("float", 8, 0)}
 
 # What layers call as they are built, to pick or set up kernels, and what they get here.
@@ -128,6 +128,8 @@ def check(folder: Path, what: str, tally: Tally) -> None:
     wrong += [module for module, scheme in theirs.items() if scheme and module not in asked.values()]
     wrong = [module for module in wrong if module in stored or not module.endswith(".g_proj")]
     wrong = [module for module in wrong if module != "lm_head" or module in stored]
+    # The random K3 has only a sample of its projector's tensors.
+    wrong = [module for module in wrong if module in stored or not module.startswith("mm_projector.")]
     kinds = {scheme for scheme in stored.values() if scheme}
     tally.expect(bool(kinds) and not wrong, f"{what}: {len(stored)} modules, {len(kinds)} schemes {wrong[:4] or ''}")
 

@@ -221,6 +221,9 @@ impl LoadRules {
             (Vllm, Role::Embedding) if inventory.family.starts_with("kimi") => {
                 refuses("builds Kimi's embeddings unquantized")
             }
+            (Vllm, Role::Embedding | Role::Head) if inventory.family == "qwen3_next" => {
+                refuses("builds Qwen3-Next's embeddings and head unquantized")
+            }
             (Vllm, Role::Embedding) if !(is_own && is_integer) => {
                 refuses("loads quantized embeddings only as compressed-tensors' integers")
             }
