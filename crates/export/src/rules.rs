@@ -218,8 +218,8 @@ impl LoadRules {
             {
                 refuses("has no method for this ModelOpt algorithm")
             }
-            (Vllm, Role::Embedding) if inventory.family.starts_with("kimi") => {
-                refuses("builds Kimi's embeddings unquantized")
+            (Vllm, Role::Embedding) if ["kimi", "qwen3_5"].iter().any(|name| inventory.family.starts_with(name)) => {
+                refuses("builds this family's embeddings unquantized")
             }
             (Vllm, Role::Embedding | Role::Head) if inventory.family == "qwen3_next" => {
                 refuses("builds Qwen3-Next's embeddings and head unquantized")
