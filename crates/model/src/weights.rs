@@ -66,8 +66,9 @@ impl Linear {
     /// The weights of some experts, as `[experts, outputs, inputs]`.
     pub fn load(&self, device: &Device, experts: &[usize]) -> Result<Tensor> {
         let parts = experts.par_iter().flat_map_iter(|&expert| self.parts_of(expert..expert + 1));
-        let pieces: Vec<_> = parts.map(Matrix::stored).collect();
-        device.load([experts.len(), self.outputs(), self.inputs()], &pieces.into_iter().collect::<Result<Vec<_>>>()?)
+        let weights = parts.map(Matrix::weights).collect::<Vec<_>>().into_iter().collect::<Result<Vec<_>>>()?;
+        let pieces: Vec<_> = weights.iter().map(|weights| weights.stored()).collect();
+        device.load([experts.len(), self.outputs(), self.inputs()], &pieces)
     }
 }
 

@@ -12,8 +12,13 @@ pub fn attention(bench: &Bench) -> Result<()> {
         [2, 40, 1, 1, 256, 256],
     ] {
         let tokens = sequences * length;
-        let ((queries, q), (keys, k)) =
-            (bench.random([tokens, heads, width], 1)?, bench.random([tokens, key_heads, width], 2)?);
+        // Values that BF16 holds exactly, since an error in a score grows with the width and is then exponentiated.
+        let coarse = |heads: usize, seed| {
+            let values: Vec<_> =
+                noise(tokens * heads * width, seed).iter().map(|x| (x * 128.0).round() / 128.0).collect();
+            anyhow::Ok((bench.device.upload([tokens, heads, width], &values)?, values))
+        };
+        let ((queries, q), (keys, k)) = (coarse(heads, 1)?, coarse(key_heads, 2)?);
         let ((values, v), mut expected) = (bench.random([tokens, key_heads, value_width], 3)?, Vec::new());
         for (line, query) in q.chunks(width).enumerate() {
             let (token, key_head) = (line / heads, line % heads / (heads / key_heads));

@@ -45,7 +45,8 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         let bytes = save_reference(Named { name: source, model: &open(source)? }, options, path, events)?;
         return Printout::new(&json!({"bytes": bytes}), format!("Wrote {} ({})", path.display(), Bytes(bytes)));
     }
-    let model = (!Path::new(source).is_file()).then(|| open(source)).transpose()?;
+    let is_gguf = Path::new(source).extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
+    let model = (is_gguf || !Path::new(source).is_file()).then(|| open(source)).transpose()?;
     let name = candidate.as_deref().expect("required without --save-reference");
     let candidate = Named { name, model: &open(name)? };
     let report = match &model {

@@ -5,8 +5,9 @@ use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use latentq_model::Model;
 use latentq_pipeline::regression::{self, Named};
-use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, quantize};
+use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, Subject, quantize};
 
+use super::convert::engine_lines;
 use super::{Printout, kl, ranges, set_threads, table};
 use crate::console::Console;
 
@@ -62,7 +63,11 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         "Dry run: nothing was written".into()
     };
     let plan = if outcome.written { plan_by_role(&outcome) } else { plan_by_unit(&outcome) };
-    let text = format!("{plan}\n\n{heading}\n{}", summary(&outcome, &recipe)?);
+    let mut text = format!("{plan}\n\n{heading}\n{}", summary(&outcome, &recipe)?);
+    if outcome.written {
+        let verdicts = Subject::open(&target)?.verdicts(&target, recipe.tensor_parallel.unwrap_or(1))?;
+        text = format!("{text}\n{}", engine_lines(&verdicts));
+    }
     Ok(Printout { passed: !outcome.missed_max_kl, ..Printout::new(&outcome, text)? })
 }
 

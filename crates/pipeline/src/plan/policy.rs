@@ -137,7 +137,8 @@ impl<'a> Policy<'a> {
             );
         }
         if !recipe.has_budget() {
-            options.retain(|format| *format != Some(Format::Fp8) || recipe.format == *format);
+            // FP8 is coarser than INT8 at about its size, so it is a last resort unless it was asked for.
+            options.sort_by_key(|format| *format == Some(Format::Fp8) && recipe.format != *format);
             options.truncate(1);
             let preferred = if floor.is_some() { Format::Int8 } else { self.narrow_formats()[0] };
             reason = floor.unwrap_or(if recipe.uniform { "--uniform" } else { "the default for this role" }).into();
