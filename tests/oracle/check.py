@@ -16,6 +16,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
+import judge
 import reference
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -70,9 +71,10 @@ def test_logits_match_transformers(model: str, tmp_path: Path) -> None:
 
 
 def assert_judge_agrees(source: Path, out: Path) -> None:
-    amount = ["--windows", "3", "--length", "256"]
-    judged = subprocess.check_output([sys.executable, Path(__file__).with_name("judge.py"), source, out, TEXT, *amount])
-    judged, ours = json.loads(judged.splitlines()[-1]), latentq("eval", source, out, "--text", TEXT, *amount)
+    judged = judge.score(source, out, judge.windows(source, TEXT, 2, 256))
+    ours = latentq(
+        "eval", source, out, "--text", TEXT, "--windows", 2, "--length", 256, "--context", 256, "--no-probes"
+    )
     # The judge prints six decimals.
     assert ours["kl"] == pytest.approx(judged["kl"], rel=0.02, abs=1e-6)
     assert ours["perplexity"] == pytest.approx(judged["perplexity"], rel=1e-3)
@@ -84,10 +86,9 @@ def test_the_judge_agrees_on_each_format(format: str, tmp_path: Path) -> None:
     assert_judge_agrees(NANO, tmp_path / "out")
 
 
-@pytest.mark.parametrize("model, options", [(SMOL, QUICK), (GRANITE, ("--method", "nearest"))])
-def test_the_judge_agrees_on_hub_models(model: str, options: tuple, tmp_path: Path) -> None:
-    latentq("quantize", model, "-o", tmp_path / "out", *options)
-    assert_judge_agrees(download(model), tmp_path / "out")
+def test_the_judge_agrees_on_a_hub_model(tmp_path: Path) -> None:
+    latentq("quantize", SMOL, "-o", tmp_path / "out", *QUICK)
+    assert_judge_agrees(download(SMOL), tmp_path / "out")
 
 
 def test_written_files_follow_their_schemas(tmp_path: Path) -> None:

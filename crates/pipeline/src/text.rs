@@ -8,6 +8,7 @@ use latentq_compute::Device;
 use latentq_model::Model;
 use latentq_text::{Source, Tokenizer, Windows};
 
+use crate::pass::stream_capacity;
 use crate::{CalibrationOptions, Events};
 
 /// A default amount of text: `work` multiplications' worth on a CPU, within bounds.
@@ -95,7 +96,9 @@ impl Texts {
             (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(&options.calibration, CORPUS));
         let length = options.length.unwrap_or(if device.is_gpu() { LONG_WINDOW } else { SHORT_WINDOW });
         ensure!(length > 1 && options.windows != Some(0), "--length must be at least 2, and --windows at least 1");
-        let count = options.windows.unwrap_or(CALIBRATION.tokens(model, device).div_ceil(length));
+        // All calibration streams are alive at once, so by default they get three eighths of the memory at most.
+        let tokens = CALIBRATION.tokens(model, device).min(3 * stream_capacity(model, device)).max(1);
+        let count = options.windows.unwrap_or(tokens.div_ceil(length));
         let score_tokens = FINAL_SCORE.tokens(model, device);
         let spare =
             if scoring.is_empty() && !options.calibration.is_empty() { score_tokens.div_ceil(length) } else { 0 };
