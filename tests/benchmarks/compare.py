@@ -165,9 +165,8 @@ def cpu_rows(
     def evaluate(row: str) -> None:
         if not (work / "ours").exists():
             quantize(model, work, "--uniform", "--method", "nearest")
-        ours = measure(
-            PROGRAMS / "latentq", "eval", model, work / "ours", "--text", evaluation, "--windows", 16, "--json"
-        )
+        text = ("--text", evaluation, "--windows", 16, "--length", 512)
+        ours = measure(PROGRAMS / "latentq", "eval", model, work / "ours", *text, "--no-probes", "--context", 512, "--json")
         theirs = script("../oracle/judge.py", model, work / "ours", evaluation, "--windows", 16)
         report(row, ours, theirs)
         print(f"  KL {ours.lines[-1]['kl']:.6f}, and {theirs.lines[-1]['kl']:.6f} by the judge")
