@@ -8,6 +8,7 @@ mod cpu;
 mod cuda;
 mod device;
 mod operands;
+mod panels;
 mod tensor;
 
 pub use backend::Backend;
@@ -15,7 +16,7 @@ pub use cholesky::Cholesky;
 pub use cuda::compile::{compile as compile_kernels, is_available as can_compile_kernels};
 pub use device::{Device, DeviceChoice, Precision};
 pub use operands::{
-    Activation, Divergence, Function, Gather, Groups, Panel, Product, Reduction, Refinement, Routes, Scan, Selection,
-    Update, Weights,
+    Activation, Divergence, Function, Gather, Groups, Product, Reduction, Routes, Scan, Selection, Update, Weights,
 };
+pub use panels::*;
 pub use tensor::{Shape, Strided, Tensor, View, ViewMut};

@@ -5,6 +5,7 @@ pub mod compile;
 mod gpu;
 mod matmul;
 mod mixers;
+mod rounding;
 mod transfer;
 
 use std::sync::Arc;
@@ -14,16 +15,13 @@ use anyhow::Result;
 use latentq_codec::{Element, Format, Stored};
 use latentq_kernels::Source;
 
-use self::arguments::{ByValue, RawElement, address, blocks, four_per_thread, optional, warp_per_row};
+use self::arguments::{ByValue, address, blocks, four_per_thread, optional, warp_per_row};
 use self::gpu::Gpu;
 use crate::tensor::Storage;
 use crate::{
     Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Refinement,
     Routes, Scan, Selection, Shape, Tensor, Update, View, ViewMut, Weights,
 };
-
-/// A thread takes one output, and small blocks spread few outputs over more of the GPU.
-const ROUNDING_THREADS: usize = 64;
 
 #[derive(Clone)]
 pub struct Cuda {
@@ -269,47 +267,15 @@ impl Backend for Cuda {
     }
 
     fn round_panel(&self, panel: Panel) -> Result<()> {
-        let ([count, inputs, outputs], block) = (panel.shape(), panel.rounding.block as usize);
-        let [weights, carry, rounded, scales] =
-            [&panel.weights, &panel.carry, &panel.rounded, &panel.scales].map(ViewMut::raw);
-        let (factor, divisors) = (panel.factor.raw_rows(), panel.divisors.raw_rows());
-        let (grid, rule) = (ByValue(panel.rounding.grid), ByValue(panel.rounding.scales));
-        let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * block);
-        self.gpu.launch(
-            Source::Rounding(block),
-            "round_panel",
-            config,
-            &[&factor, &divisors, &weights, &carry, &rounded, &scales, &grid, &rule],
-        )
+        self.gpu.round_panel(panel)
     }
 
     fn refine_panel(&self, panel: Refinement) -> Result<()> {
-        let ([count, inputs, outputs], source) = (panel.shape(), Source::Rounding(panel.rounding.block as usize));
-        let [hessian, divisors, scales] = [panel.hessian, panel.divisors, panel.scales].map(|view| view.raw_rows());
-        let (moves, errors, rounded, grid) =
-            (panel.gradient.raw(), panel.errors.raw(), panel.rounded.raw(), ByValue(panel.rounding.grid));
-        let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * 16);
-        self.gpu.launch(
-            source,
-            "refine_panel",
-            config,
-            &[&hessian, &divisors, &scales, &moves, &errors, &rounded, &grid],
-        )
+        self.gpu.refine_panel(panel)
     }
 
     fn pack(&self, element: Element, values: View, scales: View, divisors: &[f32]) -> Result<Vec<u8>> {
-        let (bytes, block) = (values.size() * element.bits() / 8, values.size() / scales.size());
-        assert!(scales.is_dense() && block.is_multiple_of(4) && divisors.len() == values.lines());
-        let (out, divisors, element) =
-            (self.gpu.allocate::<u8>(bytes)?, self.gpu.upload(divisors)?, ByValue(RawElement::from(element)));
-        let config = four_per_thread(values.shape, values);
-        self.gpu.launch(
-            Source::Codec,
-            "pack",
-            config,
-            &[&address(&out), &values.raw(), &scales.raw().data, &address(&divisors), &element, &(block as i32)],
-        )?;
-        self.gpu.download(address(&out), bytes)
+        self.gpu.pack(element, values, scales, divisors)
     }
 
     fn round_activations(&self, x: &mut Tensor, divisors: &[f32]) -> Result<()> {

@@ -1,0 +1,1 @@
+//! `quantize --target llama.cpp`.

@@ -1,0 +1,1 @@
+//! Runs that are interrupted, bounded in memory, or split into tasks.
