@@ -46,6 +46,16 @@ impl FromStr for DeviceChoice {
     }
 }
 
+/// A device could not give some memory. It remains usable, so the work may be tried again in smaller parts.
+#[derive(Debug, thiserror::Error)]
+#[error("{device} has no room for {} MiB more; free its memory, or use fewer or shorter sequences", .bytes >> 20)]
+pub struct OutOfMemory {
+    /// Which device.
+    pub device: String,
+    /// What it was asked for.
+    pub bytes: usize,
+}
+
 #[derive(Clone)]
 enum Kind {
     Cpu(Cpu),
@@ -95,10 +105,18 @@ impl Device {
     /// The same device at another precision. Tensors carry over, prepared weights do not.
     pub fn at(&self, precision: Precision) -> Self {
         let kind = match &self.kind {
-            Kind::Cpu(_) => Kind::Cpu(Cpu::new(precision)),
+            Kind::Cpu(cpu) => Kind::Cpu(cpu.at(precision)),
             Kind::Cuda(cuda) => Kind::Cuda(cuda.at(precision)),
         };
         Self { kind, no_gpu: self.no_gpu.clone() }
+    }
+
+    /// The same device, with a [`Backend::working_memory`] of at most `bytes`.
+    pub fn limited(&self, bytes: u64) -> Self {
+        let mut limited = self.clone();
+        let (Kind::Cpu(Cpu { memory, .. }) | Kind::Cuda(Cuda { memory, .. })) = &mut limited.kind;
+        *memory = bytes.min(*memory);
+        limited
     }
 
     /// Why an automatic choice took the CPU.

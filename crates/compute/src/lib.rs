@@ -14,7 +14,7 @@ mod tensor;
 pub use backend::Backend;
 pub use cholesky::Cholesky;
 pub use cuda::compile::{compile as compile_kernels, is_available as can_compile_kernels};
-pub use device::{Device, DeviceChoice, Precision};
+pub use device::{Device, DeviceChoice, OutOfMemory, Precision};
 pub use operands::{
     Activation, Divergence, Function, Gather, Groups, Product, Reduction, Routes, Scan, Selection, Update, Weights,
 };

@@ -34,6 +34,12 @@ impl Stream {
         self.hidden.as_ref().expect("the embedding comes first").view()
     }
 
+    /// All that it holds on the device and shares with no fork, in a fixed order.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let shared = self.frozen.iter_mut().chain(&mut self.first_values);
+        self.hidden.iter_mut().chain(shared.filter_map(Arc::get_mut))
+    }
+
     /// A copy that can go its own way.
     pub fn fork(&self, device: &Device) -> Result<Self> {
         Ok(Self {

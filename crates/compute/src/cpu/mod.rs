@@ -25,11 +25,16 @@ use crate::{
 pub struct Cpu {
     /// BF16 products, where the processor has them and the precision allows them.
     bf16: Option<Bf16>,
+    pub memory: u64,
 }
 
 impl Cpu {
     pub fn new(precision: Precision) -> Self {
-        Self { bf16: (precision == Precision::Fast).then(Bf16::detect).flatten() }
+        Self { bf16: None, memory: 4 << 30 }.at(precision)
+    }
+
+    pub fn at(self, precision: Precision) -> Self {
+        Self { bf16: (precision == Precision::Fast).then(Bf16::detect).flatten(), ..self }
     }
 }
 
@@ -55,7 +60,7 @@ impl Backend for Cpu {
     }
 
     fn working_memory(&self) -> u64 {
-        4 << 30
+        self.memory
     }
 
     fn group_alignment(&self) -> usize {

@@ -18,7 +18,7 @@ use super::arguments::Argument;
 use super::compile;
 use super::transfer::Staging;
 use crate::tensor::Storage;
-use crate::{Shape, Tensor};
+use crate::{OutOfMemory, Shape, Tensor};
 
 /// BF16 and TF32 tensor cores start with Ampere.
 const LEAST_CAPABILITY: i32 = 80;
@@ -95,12 +95,11 @@ impl Gpu {
     /// Memory that the caller will overwrite.
     pub fn allocate<T: DeviceRepr>(&self, count: usize) -> Result<CudaSlice<T>> {
         // SAFETY: the types that are stored here are valid with any bits.
-        unsafe { self.stream.alloc(count.max(1)) }.with_context(|| {
-            format!(
-                "{} has no room for {} MiB more; use fewer or shorter windows",
-                self.description,
-                (count * size_of::<T>()) >> 20
-            )
+        unsafe { self.stream.alloc(count.max(1)) }.map_err(|error| match error.0 {
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                OutOfMemory { device: self.description.clone(), bytes: count * size_of::<T>() }.into()
+            }
+            _ => anyhow::Error::new(error).context(format!("{} failed", self.description)),
         })
     }
 

@@ -27,15 +27,17 @@ use crate::{
 pub struct Cuda {
     gpu: Arc<Gpu>,
     precision: Precision,
+    pub memory: u64,
 }
 
 impl Cuda {
     pub fn open(number: usize, precision: Precision) -> Result<Self> {
-        Ok(Self { gpu: Arc::new(Gpu::open(number)?), precision })
+        let gpu = Arc::new(Gpu::open(number)?);
+        Ok(Self { memory: gpu.memory, gpu, precision })
     }
 
     pub fn at(&self, precision: Precision) -> Self {
-        Self { gpu: self.gpu.clone(), precision }
+        Self { precision, ..self.clone() }
     }
 }
 
@@ -49,7 +51,7 @@ impl Backend for Cuda {
     }
 
     fn working_memory(&self) -> u64 {
-        self.gpu.memory
+        self.memory
     }
 
     fn timings(&self) -> Vec<(&'static str, usize, Duration)> {

@@ -81,6 +81,17 @@ impl Gpu {
         values.map(|values| self.upload(values)).transpose()
     }
 
+    /// Runs of bytes, end to end.
+    #[expect(dead_code)]
+    pub fn upload_joined<'a>(&self, pieces: impl Iterator<Item = &'a [u8]>) -> Result<CudaSlice<u8>> {
+        let mut runs = Runs::default();
+        for bytes in pieces {
+            runs.runs.push((runs.end, bytes));
+            runs.end += bytes.len();
+        }
+        self.upload_runs(&runs)
+    }
+
     fn upload_runs(&self, runs: &Runs) -> Result<CudaSlice<u8>> {
         if runs.end <= TASK {
             let mut bytes = vec![0; runs.end];
