@@ -18,7 +18,7 @@ fn shrink(tensors: &mut Tensors, ending: &str, shape: &[usize]) {
 }
 
 /// A fixture, without those of its oddities that llama.cpp's graphs do not have.
-fn for_llama_cpp(name: &str) -> Scratch {
+pub fn for_llama_cpp(name: &str) -> Scratch {
     let scratch = Scratch::with(name);
     let (changes, shapes): (_, &[(&str, &[usize])]) = match name {
         "qwen3-5" | "qwen3-5-moe" | "qwen3-next" => (

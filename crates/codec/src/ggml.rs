@@ -6,7 +6,7 @@ use std::fmt;
 use half::f16;
 
 use crate::simd::vectorized;
-use crate::{Element, Layout, Packed, Scalar, Stored};
+use crate::{Element, Format, Layout, Packed, Scalar, Stored};
 
 /// A ggml tensor type. Its value is its number in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -133,6 +133,15 @@ impl BlockType {
     /// The type of plain weights.
     pub fn of_scalar(scalar: Scalar) -> Option<Self> {
         Self::ALL.into_iter().find(|known| known.scalar() == Some(scalar))
+    }
+
+    /// The type that stores a format.
+    pub fn of_format(format: Format) -> Option<Self> {
+        match format {
+            Format::Nvfp4 => Some(Self::Nvfp4),
+            Format::Mxfp4 => Some(Self::Mxfp4),
+            _ => None,
+        }
     }
 
     /// The type that takes a layout's codes as they are. Rows must also be whole blocks of it.

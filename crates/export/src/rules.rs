@@ -21,7 +21,11 @@ pub enum Target {
     Sglang,
     /// Hugging Face transformers.
     Transformers,
-    /// latentq's own runtime, which loads every format.
+    /// llama.cpp, which loads one GGUF file.
+    #[serde(rename = "llama.cpp")]
+    #[value(name = "llama.cpp")]
+    LlamaCpp,
+    /// latentq's own runtime, which loads every format of a folder.
     Native,
 }
 
@@ -117,6 +121,14 @@ impl LoadRules {
         Self { target: target.unwrap_or(Target::Vllm), tensor_parallel: tensor_parallel.unwrap_or(1), strict_widths }
     }
 
+    /// The formats that the target's files can hold.
+    pub fn formats(&self) -> Vec<Format> {
+        match self.target {
+            Target::LlamaCpp => vec![Format::Nvfp4, Format::Mxfp4],
+            _ => Format::ALL.to_vec(),
+        }
+    }
+
     /// The menus that a plan must stay within one of. FP8, which is no default, is never the only choice in one.
     pub fn menus(&self, inventory: &Inventory) -> Vec<Menu> {
         let mut menus = self.loadable_menus(inventory);
@@ -128,7 +140,7 @@ impl LoadRules {
     pub(crate) fn loadable_menus(&self, inventory: &Inventory) -> Vec<Menu> {
         let only = |keep: fn(&Format) -> bool| Format::ALL.into_iter().filter(keep).collect::<Vec<_>>();
         let menu = |experts, plain_experts, others| Menu { experts, plain_experts, others };
-        let (all, integers) = (Format::ALL.to_vec(), only(|format| format.element().is_integer()));
+        let (all, integers) = (self.formats(), only(|format| format.element().is_integer()));
         match self.target {
             Target::Sglang if inventory.family == "kimi_k3" => vec![menu(vec![Format::Mxfp4], false, Vec::new())],
             Target::Sglang => vec![
@@ -139,7 +151,7 @@ impl LoadRules {
                 let plain_experts = !transformers_loses_plain_experts(inventory);
                 Format::ALL.map(|format| menu(vec![format], plain_experts, all.clone())).to_vec()
             }
-            Target::Vllm | Target::Native => vec![menu(all.clone(), true, all)],
+            Target::Vllm | Target::LlamaCpp | Target::Native => vec![menu(all.clone(), true, all)],
         }
     }
 
@@ -182,14 +194,14 @@ impl LoadRules {
         scheme: Scheme,
         dialect: Dialect,
     ) -> Option<Objection> {
-        use Target::{Native, Sglang, Transformers, Vllm};
+        use Target::{LlamaCpp, Native, Sglang, Transformers, Vllm};
         let (refuses, misreads) = (Objection::refusal, Objection::misreading);
         let is_swiglu = matches!(&unit.body, Body::Bank(bank) if bank.activation == Activation::Swiglu);
         let (is_integer, is_fp8) = (scheme.element.is_integer(), scheme.element == Element::E4m3);
         let (is_weight_only, is_k3) = (scheme.inputs == Inputs::Plain, inventory.family == "kimi_k3");
         let (is_modelopt, is_own) = (dialect == Dialect::Modelopt, dialect == Dialect::CompressedTensors);
         Some(match (self.target, unit.role) {
-            (Native, _) => return None,
+            (LlamaCpp | Native, _) => return None,
             (_, Role::Router) => refuses("builds routers unquantized"),
             (Transformers, _) if is_own && inventory.family == "kimi_linear" => {
                 misreads("loses Kimi Linear's convolutions once anything is quantized")

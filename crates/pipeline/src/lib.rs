@@ -5,8 +5,10 @@
 mod calibrate;
 mod canary;
 pub mod conversion;
+mod destination;
 mod evaluate;
 mod events;
+mod gguf_output;
 mod inspect;
 mod nearest;
 mod output;

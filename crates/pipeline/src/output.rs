@@ -1,7 +1,7 @@
 //! Turns a plan into files: rounded units as they are solved, and everything else copied beside them.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
-use latentq_checkpoint::manifest::Hashes;
+use latentq_checkpoint::manifest::{Hashes, Manifest};
 use latentq_checkpoint::{
     ConfigFile, DEFAULT_SHARD_BYTES, ShardPlan, Tensor, Writer, input_scale_tensor, packed_specs, side_files,
 };
@@ -18,26 +18,52 @@ use latentq_export::compressed_tensors::{Scheme, quantization_config};
 use latentq_model::{Inventory, Role, Unit};
 use rayon::prelude::*;
 
+use crate::plan::UnitFormat;
+use crate::solver::Piece;
 use crate::{Events, Recipe};
 
-/// Takes finished tensors, from any thread.
-pub type Sink<'a> = &'a (dyn Fn(Vec<Tensor>) -> Result<()> + Sync);
+/// Takes what rounding finds, from any thread.
+pub type Sink<'a> = &'a (dyn Fn(Vec<Piece>) -> Result<()> + Sync);
+
+/// An output in the making, in which every tensor has its place. It is filled in any order and from any thread.
+pub trait Container: Sync {
+    /// The tensors that hold a piece here.
+    fn tensors(&self, piece: Piece) -> Vec<Tensor>;
+
+    /// Puts one of those in its place.
+    fn write(&self, tensor: &Tensor) -> Result<()>;
+
+    /// Writes all that the plan does not round, and [`audit`]s the source, unless it is told to stop.
+    fn copy_and_audit(&self, stop: &AtomicBool) -> Result<()>;
+
+    /// Waits until what was written so far is on the disk.
+    fn sync(&self) -> Result<()>;
+
+    /// Makes it readable, and gives the hashes that it does not hold itself. It fails if a tensor is missing.
+    fn close(&self) -> Result<Hashes>;
+
+    /// Completes it with what it has room for of the manifest.
+    fn seal(&self, manifest: Manifest) -> Result<()>;
+}
 
 /// The units that a plan changes, and their formats.
 pub fn changed<'a>(
     inventory: &'a Inventory,
-    formats: &'a [Option<Format>],
-) -> impl Iterator<Item = (&'a Unit, Format)> {
+    formats: &'a [Option<UnitFormat>],
+) -> impl Iterator<Item = (&'a Unit, UnitFormat)> {
     inventory.units.iter().zip(formats).filter_map(|(unit, format)| Some((unit, (*format)?)))
 }
 
 /// Whether a unit in this format gets a scale for its inputs.
-pub fn has_input_scale(unit: &Unit, format: Format, recipe: &Recipe) -> bool {
-    format == Format::Nvfp4 && recipe.rounds_activations() && crate::solver::Solver::learns_from_text(unit)
+pub fn has_input_scale(unit: &Unit, format: UnitFormat, recipe: &Recipe) -> bool {
+    format.first == Format::Nvfp4 && recipe.rounds_activations() && crate::solver::Solver::learns_from_text(unit)
 }
 
 /// The source's tensors that no changed unit replaces.
-fn copied<'a>(inventory: &'a Inventory, formats: &[Option<Format>]) -> impl Iterator<Item = &'a Arc<Tensor>> + use<'a> {
+fn copied<'a>(
+    inventory: &'a Inventory,
+    formats: &[Option<UnitFormat>],
+) -> impl Iterator<Item = &'a Arc<Tensor>> + use<'a> {
     let replaced =
         changed(inventory, formats).flat_map(|(unit, _)| unit.matrices()).flat_map(|matrix| matrix.tensors());
     let replaced: HashSet<_> = replaced.map(Arc::as_ptr).collect();
@@ -45,24 +71,23 @@ fn copied<'a>(inventory: &'a Inventory, formats: &[Option<Format>]) -> impl Iter
 }
 
 /// Copied tensors by name, so that the source's sharding does not matter, then rounded ones as they are solved.
-pub fn shard_plan(inventory: &Inventory, formats: &[Option<Format>], recipe: &Recipe) -> ShardPlan {
+pub fn shard_plan(inventory: &Inventory, formats: &[Option<UnitFormat>], recipe: &Recipe) -> ShardPlan {
     let (mut specs, model): (Vec<_>, _) =
         (copied(inventory, formats).map(|tensor| tensor.spec.clone()).collect(), inventory.scalar());
     specs.par_sort_unstable_by(|a, b| a.name.cmp(&b.name));
     for (unit, format) in changed(inventory, formats) {
         for matrix in unit.matrices() {
-            specs.extend(packed_specs(matrix, format.layout(matrix.columns, model)));
+            specs.extend(packed_specs(matrix, format.first.layout(matrix.columns, model)));
             specs.extend(has_input_scale(unit, format, recipe).then(|| input_scale_tensor(&matrix.module, 1.0).spec));
         }
     }
     ShardPlan::new(specs, recipe.shard_size.map_or(DEFAULT_SHARD_BYTES, |size| size.0))
 }
 
-/// Copies what is kept, and checks and hashes the whole source, so that a NaN deep in it stops the run early.
-fn copy_and_audit(inventory: &Inventory, formats: &[Option<Format>], writer: &Writer, stop: &AtomicBool) -> Result<()> {
+/// Checks and hashes the whole source, so that a NaN deep in it stops the run early. `then` gets each sound tensor.
+pub fn audit(inventory: &Inventory, stop: &AtomicBool, then: impl Fn(&Tensor) -> Result<()>) -> Result<()> {
     const STEP_BYTES: usize = 256 << 20;
-    let (kept, mut tensors): (HashSet<_>, _) =
-        (copied(inventory, formats).map(|tensor| tensor.name()).collect(), inventory.checkpoint.tensors().peekable());
+    let mut tensors = inventory.checkpoint.tensors().peekable();
     while tensors.peek().is_some() && !stop.load(Ordering::Relaxed) {
         let (mut step, mut bytes) = (Vec::new(), 0);
         while let Some(tensor) = tensors.next_if(|_| bytes < STEP_BYTES) {
@@ -74,7 +99,7 @@ fn copy_and_audit(inventory: &Inventory, formats: &[Option<Format>], writer: &Wr
             if inventory.role_of(tensor) == Role::Other { None } else { tensor.check_finite().err() }
         };
         step.par_iter().find_map_first(audit).map_or(Ok(()), Err)?;
-        step.into_iter().filter(|tensor| kept.contains(tensor.name())).try_for_each(|tensor| writer.write(tensor))?;
+        step.into_iter().try_for_each(|tensor| then(tensor))?;
         inventory.checkpoint.release_pages();
     }
     Ok(())
@@ -82,14 +107,14 @@ fn copy_and_audit(inventory: &Inventory, formats: &[Option<Format>], writer: &Wr
 
 fn write_side_files(
     inventory: &Inventory,
-    formats: &[Option<Format>],
+    formats: &[Option<UnitFormat>],
     recipe: &Recipe,
     writer: &mut Writer,
     events: Events,
 ) -> Result<()> {
-    let scheme = |(unit, format): (&Unit, &Option<Format>)| match *format {
+    let scheme = |(unit, format): (&Unit, &Option<UnitFormat>)| match *format {
         Some(format) => Some(Scheme::new(
-            format.layout(unit.first().columns, inventory.scalar()),
+            format.first.layout(unit.first().columns, inventory.scalar()),
             has_input_scale(unit, format, recipe),
         )),
         None => Scheme::of(unit.first()),
@@ -111,23 +136,66 @@ fn write_side_files(
     Ok(())
 }
 
-/// Fills `folder`. Copying, writing and syncing each have a thread, so that they overlap with `solve` and `verify`.
+/// A packed folder in the making. Each of its units has one format.
+pub struct Folder<'a> {
+    inventory: &'a Inventory,
+    formats: &'a [Option<UnitFormat>],
+    path: PathBuf,
+    writer: Writer,
+}
+
+impl<'a> Folder<'a> {
+    pub fn create(
+        inventory: &'a Inventory,
+        formats: &'a [Option<UnitFormat>],
+        recipe: &Recipe,
+        path: &Path,
+        events: Events,
+    ) -> Result<Self> {
+        let mut writer = Writer::create(path, shard_plan(inventory, formats, recipe))?;
+        write_side_files(inventory, formats, recipe, &mut writer, events)?;
+        Ok(Self { inventory, formats, path: path.into(), writer })
+    }
+}
+
+impl Container for Folder<'_> {
+    fn tensors(&self, piece: Piece) -> Vec<Tensor> {
+        piece.into_packed_tensors()
+    }
+
+    fn write(&self, tensor: &Tensor) -> Result<()> {
+        self.writer.write(tensor)
+    }
+
+    fn copy_and_audit(&self, stop: &AtomicBool) -> Result<()> {
+        let kept: HashSet<_> = copied(self.inventory, self.formats).map(|tensor| tensor.name()).collect();
+        audit(self.inventory, stop, |tensor| if kept.contains(tensor.name()) { self.write(tensor) } else { Ok(()) })
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.writer.sync()
+    }
+
+    fn close(&self) -> Result<Hashes> {
+        self.writer.hashes()
+    }
+
+    fn seal(&self, manifest: Manifest) -> Result<()> {
+        manifest.write(&self.path)
+    }
+}
+
+/// Fills an output. Copying, writing and syncing each have a thread, so that they overlap with `solve` and `verify`.
 pub fn write<T, U>(
-    inventory: &Inventory,
-    formats: &[Option<Format>],
-    recipe: &Recipe,
-    folder: &Path,
-    events: Events,
+    writer: &dyn Container,
     solve: impl FnOnce(Sink) -> Result<T>,
     verify: impl FnOnce(T, Hashes) -> Result<U>,
 ) -> Result<U> {
-    let mut writer = Writer::create(folder, shard_plan(inventory, formats, recipe))?;
-    write_side_files(inventory, formats, recipe, &mut writer, events)?;
-    let (writer, stop) = (&writer, &AtomicBool::new(false));
+    let stop = &AtomicBool::new(false);
     let stopping = |result: Result<()>| result.inspect_err(|_| stop.store(true, Ordering::Relaxed));
     thread::scope(|scope| {
         let ((sender, batches), (working, ticks)) = (mpsc::sync_channel::<Vec<Tensor>>(16), mpsc::channel::<()>());
-        let copier = scope.spawn(|| stopping(copy_and_audit(inventory, formats, writer, stop)));
+        let copier = scope.spawn(|| stopping(writer.copy_and_audit(stop)));
         let drain =
             scope.spawn(move || stopping(batches.into_iter().flatten().try_for_each(|tensor| writer.write(&tensor))));
         let syncer = scope.spawn(move || {
@@ -136,7 +204,8 @@ pub fn write<T, U>(
             }
             writer.sync()
         });
-        let solved = solve(&|tensors| {
+        let solved = solve(&|pieces| {
+            let tensors: Vec<_> = pieces.into_par_iter().flat_map_iter(|piece| writer.tensors(piece)).collect();
             tensors.par_iter().for_each(|tensor| _ = tensor.digest());
             sender.send(tensors).ok().filter(|()| !stop.load(Ordering::Relaxed)).ok_or_else(|| anyhow!("stopped"))
         });
@@ -147,7 +216,7 @@ pub fn write<T, U>(
         };
         let written = finish(copier).and(finish(drain));
         drop(working);
-        let verified = written.and(solved).and_then(|solved| verify(solved, writer.hashes()?));
+        let verified = written.and(solved).and_then(|solved| verify(solved, writer.close()?));
         finish(syncer).and(verified)
     })
 }

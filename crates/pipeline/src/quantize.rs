@@ -5,14 +5,15 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use latentq_checkpoint::Checkpoint;
 use latentq_checkpoint::manifest::{Choice, Manifest};
-use latentq_codec::Format;
 use latentq_compute::{Device, Precision};
-use latentq_model::{Inventory, Model, Resident, Role, Run, Stream};
+use latentq_export::Target;
+use latentq_model::{Model, Resident, Role, Run, Stream};
 use latentq_text::Windows;
 use serde::Serialize;
 
+use crate::destination::Destination;
 use crate::evaluate::diverge;
-use crate::output::Sink;
+use crate::output::{Container, Sink};
 use crate::pass::{batches, run_all};
 use crate::plan::{Plan, Planner};
 use crate::sensitivity::{UnitCosts, predict};
@@ -56,7 +57,7 @@ pub struct Outcome {
     pub carried_tensors: usize,
     /// What the target may not like about the plan.
     pub warnings: Vec<String>,
-    /// Whether the folder was written.
+    /// Whether the output was written.
     pub written: bool,
 }
 
@@ -67,19 +68,21 @@ struct Bench<'a> {
     texts: Texts,
 }
 
-/// Quantizes the checkpoint in `source` into the new folder `target`.
+/// Quantizes the checkpoint in `source` into `target`, a new folder or GGUF file.
 pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -> Result<Outcome> {
+    let implied = target.extension().filter(|ending| ending.eq_ignore_ascii_case("gguf")).map(|_| Target::LlamaCpp);
+    let recipe = &Recipe { target: recipe.target.or(implied), ..recipe.clone() };
     recipe.check()?;
     let checkpoint = Checkpoint::open(source)?;
     let subject = match recipe.is_calibrated() || recipe.rule.is_empty() {
         true => Subject::Known(Box::new(Model::describe(checkpoint)?)),
         false => Subject::describe(checkpoint)?,
     };
-    let inventory = subject.inventory();
+    let (inventory, destination) = (subject.inventory(), Destination::new(&subject, recipe)?);
     if !recipe.dry_run {
-        Staging::check(target, source, recipe.force)?;
+        destination.check(target, source)?;
     }
-    let planner = Planner::new(inventory, recipe)?;
+    let planner = Planner::new(&destination)?;
     let mut sensitivity = recipe.sensitivity.as_deref().map(|path| Sensitivity::read(path, inventory)).transpose()?;
     let unmeasured = if sensitivity.is_none() { planner.units_to_measure()? } else { Vec::new() };
 
@@ -92,14 +95,15 @@ pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -
     let bench = bench.transpose()?;
     if let Some(Bench { model, device, texts }) = bench.as_ref().filter(|_| !unmeasured.is_empty()) {
         let sample = Sample::new(model, device, &texts.calibration, None);
-        sensitivity = Some(predict(model, device, &sample, Method::Calibrated, &unmeasured, &Format::ALL, events)?);
+        sensitivity =
+            Some(predict(model, device, &sample, Method::Calibrated, &unmeasured, &planner.formats(), events)?);
     }
 
     let mut plan = planner.plan(sensitivity.as_ref(), recipe.max_kl.map(|limit| limit * KL_MARGINS[0]))?;
     let mut outcome = Outcome::default();
     for attempt in (1..=KL_MARGINS.len()).take_while(|_| !recipe.dry_run) {
         let staging = Staging::new(target)?;
-        outcome = produce(inventory, bench.as_ref(), &plan, recipe, &staging.folder(), events)?;
+        outcome = produce(&destination, bench.as_ref(), &plan, &staging, events)?;
         let miss = outcome.kl.zip(recipe.max_kl).filter(|(kl, limit)| kl > limit);
         if let (Some((kl, limit)), Some(predicted), Some(margin)) = (miss, plan.predicted_kl, KL_MARGINS.get(attempt)) {
             let stricter = planner.plan(sensitivity.as_ref(), Some(predicted * limit / kl * margin))?;
@@ -109,7 +113,7 @@ pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -
                 continue;
             }
         }
-        Staging::check(target, source, recipe.force)?;
+        destination.check(target, source)?;
         staging.publish()?;
         (outcome.missed_max_kl, outcome.written) = (miss.is_some(), true);
         break;
@@ -117,16 +121,15 @@ pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -
     if let Some(bench) = &bench {
         events.report_timings(&bench.device);
     }
-    let parameters: u64 = crate::inspect::shares(inventory).iter().map(|share| share.parameters).sum();
     Ok(Outcome {
         family: inventory.family,
         bytes: plan.bytes,
         source_bytes: inventory.checkpoint.bytes(),
-        bits: plan.bytes as f64 * 8.0 / parameters as f64,
+        bits: plan.bytes as f64 * 8.0 / destination.parameters() as f64,
         predicted_kl: plan.predicted_kl,
         plan: plan.choices,
         sensitivity: sensitivity.map(|found| found.units).unwrap_or_default(),
-        carried_tensors: subject.model().map_or(0, |_| {
+        carried_tensors: subject.model().filter(|_| destination.carries_unused()).map_or(0, |_| {
             inventory.checkpoint.tensors().filter(|tensor| inventory.role_of(tensor) == Role::Other).count()
         }),
         warnings: plan.warnings,
@@ -134,15 +137,16 @@ pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -
     })
 }
 
-/// Writes a whole folder, and checks and scores it from its files.
+/// Writes a whole output, and checks and scores it from its files.
 fn produce(
-    inventory: &Inventory,
+    destination: &Destination,
     bench: Option<&Bench>,
     plan: &Plan,
-    recipe: &Recipe,
-    folder: &Path,
+    staging: &Staging,
     events: Events,
 ) -> Result<Outcome> {
+    let (Destination { inventory, recipe, .. }, container) =
+        (destination, destination.create(staging, &plan.formats, events)?);
     let solve = |sink: Sink| {
         let Some(Bench { model, device, texts }) = bench else {
             return rounding::to_nearest(inventory, &plan.formats, sink, events).map(|()| None);
@@ -158,7 +162,7 @@ fn produce(
             Ok(Some((coverage, Some(expected.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))))
         })
     };
-    output::write(inventory, &plan.formats, recipe, folder, events, solve, |solved, hashes| {
+    output::write(&*container, solve, |solved, hashes| {
         let (calibration, expected) = solved.unzip();
         let manifest = Manifest {
             producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
@@ -169,7 +173,7 @@ fn produce(
             hashes,
             ..Manifest::default()
         };
-        verify(bench, expected.flatten(), manifest, folder, events)
+        verify(bench, expected.flatten(), manifest, &*container, &staging.folder(), events)
     })
 }
 
@@ -179,16 +183,17 @@ fn run_held_out(model: &Model, device: &Device, text: &Windows, events: Events) 
     Ok(streams)
 }
 
-/// Validates and scores a written folder, and completes it with its manifest.
+/// Validates and scores a written output, and completes it with its manifest.
 fn verify(
     bench: Option<&Bench>,
     expected: Option<Vec<Stream>>,
     mut manifest: Manifest,
-    folder: &Path,
+    container: &dyn Container,
+    path: &Path,
     events: Events,
 ) -> Result<Outcome> {
     events.start("Validating", 1);
-    let (validation, written) = Validation::of_files(folder, Some(&manifest.hashes));
+    let (validation, written) = Validation::of_files(path, Some(&manifest.hashes));
     ensure!(validation.ok, "the output failed validation and was removed: {}", validation.problems[0]);
 
     let mut score = None;
@@ -214,6 +219,7 @@ fn verify(
         failed_factorizations: units().map(|unit| unit.failed_factorizations).sum(),
         ..Outcome::default()
     };
-    manifest.write(folder)?;
+    drop(written);
+    container.seal(manifest)?;
     Ok(outcome)
 }

@@ -142,7 +142,7 @@ fn role_in_any_case<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result
 #[serde(default, rename_all = "kebab-case")]
 #[command(next_help_heading = "Formats and budgets")]
 pub struct Recipe {
-    /// The experts' format: nvfp4, mxfp4, int4, int4-g64, int4-g128, int8 or fp8 [default: nvfp4 where the target loads it]
+    /// The experts' format: nvfp4, mxfp4, int4, int4-g64, int4-g128, int8 or fp8; for llama.cpp also iq4_xs, iq4_nl, q4_k, q6_k or q8_0 [default: nvfp4 where the target loads it; q4_k for llama.cpp]
     #[arg(long)]
     pub format: Option<Format>,
     /// First and last expert-bearing layers that keep 8 bits or more [default: 1]
@@ -160,7 +160,7 @@ pub struct Recipe {
     /// The smallest model whose measured KL stays under this; exits 1 if it is missed
     #[arg(long, value_name = "X")]
     pub max_kl: Option<f64>,
-    /// Whose load rules bind the plan [default: vLLM's rules on schemes]
+    /// Whose load rules bind the plan [default: llama.cpp for -o FILE.gguf, else vLLM's rules on schemes]
     #[arg(long, ignore_case = true)]
     pub target: Option<Target>,
     /// The GPUs that the target will split each matrix across

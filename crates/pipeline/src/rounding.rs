@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use anyhow::Result;
+use latentq_checkpoint::digest;
 use latentq_checkpoint::manifest::{Coverage, UnitCoverage};
-use latentq_checkpoint::{digest, input_scale_tensor, packed_tensors};
 use latentq_codec::Format;
 use latentq_compute::Device;
 use latentq_model::{Inventory, Model, Resident, Run, Unit};
@@ -13,32 +13,24 @@ use latentq_text::Windows;
 
 use crate::calibrate::Calibration;
 use crate::output::{Sink, changed, has_input_scale};
-use crate::solver::Solver;
+use crate::plan::UnitFormat;
+use crate::solver::{Piece, Solver};
 use crate::{Events, Recipe};
 
 /// Solves and delivers a unit. With its largest input, it also delivers input scales.
-fn round_unit(unit: &Unit, solver: &Solver, format: Format, amax: Option<f32>, sink: Sink) -> Result<UnitCoverage> {
+fn round_unit(unit: &Unit, solver: &Solver, format: UnitFormat, amax: Option<f32>, sink: Sink) -> Result<UnitCoverage> {
     let totals = Mutex::new((0, 0.0f32));
     solver.solve(solver.experts(), format, &|solved| {
         let mut guard = totals.lock().expect("no panic while locked");
         *guard = (guard.0 + solved.failures, guard.1.max(solved.inner_amax));
         drop(guard);
-        let mut tensors = Vec::new();
-        for (linear, packed) in unit.linears().into_iter().zip(solved.linears) {
-            let matrices = solved.experts.iter().flat_map(|&expert| linear.parts_of(expert..expert + 1));
-            tensors.extend(matrices.zip(packed).flat_map(|(matrix, packed)| packed_tensors(&matrix.module, packed)));
-        }
-        sink(tensors)
+        sink(solved.into_pieces(unit))
     })?;
     let (failed_factorizations, inner_amax) = totals.into_inner().expect("no panic while locked");
     // One scale for the whole layer: engines reduce them to one anyway, and it is safe for experts never reached.
     for (linear, amax) in unit.linears().into_iter().zip(amax.into_iter().flat_map(|amax| [amax, inner_amax])) {
         sink(
-            linear
-                .parts()
-                .iter()
-                .map(|matrix| input_scale_tensor(&matrix.module, Format::activation_divisor(amax)))
-                .collect(),
+            linear.parts().iter().map(|matrix| Piece::InputScale(matrix, Format::activation_divisor(amax))).collect(),
         )?;
     }
     let loads = solver.loads().unwrap_or_default();
@@ -48,7 +40,7 @@ fn round_unit(unit: &Unit, solver: &Solver, format: Format, amax: Option<f32>, s
     })
 }
 
-pub fn to_nearest(inventory: &Inventory, formats: &[Option<Format>], sink: Sink, events: Events) -> Result<()> {
+pub fn to_nearest(inventory: &Inventory, formats: &[Option<UnitFormat>], sink: Sink, events: Events) -> Result<()> {
     events.start("Rounding", changed(inventory, formats).count());
     for (unit, format) in changed(inventory, formats) {
         round_unit(unit, &Solver::nearest(unit, inventory.scalar()), format, None, sink)?;
@@ -63,7 +55,7 @@ pub fn calibrated(
     model: &Model,
     device: &Device,
     windows: &Windows,
-    formats: &[Option<Format>],
+    formats: &[Option<UnitFormat>],
     recipe: &Recipe,
     sink: Sink,
     events: Events,

@@ -40,30 +40,38 @@ pub struct Writer {
     hashes: Vec<Vec<OnceLock<String>>>,
 }
 
+/// The header with blank hashes, and the size of the data after it.
+fn lay_out(mut metadata: Metadata, entries: &[Entry]) -> Result<(Header, u64)> {
+    let (mut records, mut end) = (Vec::new(), 0);
+    for Entry { name, kind, shape, origin } in entries {
+        let record = Record { name: name.clone(), kind: *kind, shape: shape.clone(), offset: end };
+        let is_filled = origin.source.is_empty() || origin.fills(&record);
+        ensure!(is_filled, "`{}` cannot be stored as {kind} {shape:?}", origin.source);
+        end += record.bytes().next_multiple_of(ALIGNMENT) as u64;
+        records.push(record);
+    }
+    let origins: Vec<_> = entries.iter().map(|entry| &entry.origin).collect();
+    metadata.insert(ORIGINS.into(), serde_json::to_string(&origins)?.into());
+    metadata.insert(HASHES.into(), records.iter().map(|_| BLANK_CHECKSUM).collect());
+    metadata.insert(CHECKSUM.into(), BLANK_CHECKSUM.into());
+    Ok((Header { metadata, records }, end))
+}
+
 impl Writer {
+    /// The size of the file that [`Writer::create`] would start.
+    pub fn bytes(metadata: Metadata, entries: &[Entry]) -> Result<u64> {
+        lay_out(metadata, entries).map(|(header, data)| header.to_bytes().len() as u64 + data)
+    }
+
     /// Starts a file that has its full size at once. Until [`Writer::finish`] it has no header, so nothing loads it.
-    pub fn create(path: &Path, mut metadata: Metadata, entries: Vec<Entry>) -> Result<Self> {
-        let (mut records, mut origins, mut places, mut end) = (Vec::new(), Vec::new(), HashMap::<_, Vec<_>>::new(), 0);
-        for (index, Entry { name, kind, shape, origin }) in entries.into_iter().enumerate() {
-            let record = Record { name, kind, shape, offset: end };
-            if origin.source.is_empty() {
-                places.insert(record.name.clone(), vec![(index, 0)]);
-            } else {
-                ensure!(origin.fills(&record), "`{}` cannot be stored as {kind} {:?}", origin.source, record.shape);
-                origin
-                    .sources()
-                    .zip(0..)
-                    .for_each(|(name, piece)| places.entry(name).or_default().push((index, piece)));
-            }
-            end += record.bytes().next_multiple_of(ALIGNMENT) as u64;
-            records.push(record);
-            origins.push(origin);
+    pub fn create(path: &Path, metadata: Metadata, entries: Vec<Entry>) -> Result<Self> {
+        let ((header, end), mut places) = (lay_out(metadata, &entries)?, HashMap::<_, Vec<_>>::new());
+        for (index, Entry { name, origin, .. }) in entries.iter().enumerate() {
+            let sources = if origin.source.is_empty() { vec![name.clone()] } else { origin.sources().collect() };
+            sources.into_iter().zip(0..).for_each(|(name, piece)| places.entry(name).or_default().push((index, piece)));
         }
-        metadata.insert(ORIGINS.into(), serde_json::to_string(&origins)?.into());
-        metadata.insert(HASHES.into(), records.iter().map(|_| BLANK_CHECKSUM).collect());
-        metadata.insert(CHECKSUM.into(), BLANK_CHECKSUM.into());
-        let header = Header { metadata, records };
-        let data_start = header.to_bytes().len() as u64;
+        let (data_start, origins) =
+            (header.to_bytes().len() as u64, Vec::from_iter(entries.into_iter().map(|entry| entry.origin)));
         let file = File::create(path).and_then(|file| file.set_len(data_start + end).map(|()| file));
         let file = Mutex::new(file.with_context(|| cannot_write(path))?);
         let hashes = origins.iter().map(|origin| vec![OnceLock::new(); origin.pieces()]).collect();
@@ -98,14 +106,28 @@ impl Writer {
     }
 
     /// Writes the header. It fails if a planned piece was not written.
-    pub fn finish(mut self) -> Result<()> {
-        let hashes = self.header.records.iter().zip(&self.hashes).map(|(record, pieces)| {
+    pub fn finish(&self) -> Result<()> {
+        self.write_header(self.header.metadata.clone())
+    }
+
+    /// Writes the header again, with another text of the same length under `key`.
+    pub fn amend(&self, key: &str, text: &str) -> Result<()> {
+        let mut metadata = self.header.metadata.clone();
+        metadata.insert(key.into(), text.into());
+        self.write_header(metadata)
+    }
+
+    fn write_header(&self, metadata: Metadata) -> Result<()> {
+        let mut header = Header { metadata, records: self.header.records.clone() };
+        let hashes = header.records.iter().zip(&self.hashes).map(|(record, pieces)| {
             let pieces: Option<String> = pieces.iter().map(|hash| hash.get().map(String::as_str)).collect();
             Ok(digest(pieces.with_context(|| format!("tensor `{}` was not wholly written", record.name))?.as_bytes()))
         });
-        self.header.metadata[HASHES] = hashes.collect::<Result<_>>()?;
-        self.header.metadata[CHECKSUM] = digest(&self.header.to_bytes()).into();
-        self.write_at(0, &self.header.to_bytes())?;
+        header.metadata[HASHES] = hashes.collect::<Result<_>>()?;
+        header.metadata[CHECKSUM] = digest(&header.to_bytes()).into();
+        let bytes = header.to_bytes();
+        ensure!(bytes.len() as u64 == self.data_start, "the header of {} outgrew its place", self.path.display());
+        self.write_at(0, &bytes)?;
         self.sync()
     }
 }

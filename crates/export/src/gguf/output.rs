@@ -69,14 +69,16 @@ pub struct Output {
     writer: Writer,
 }
 
+fn guard(blueprint: &Blueprint, kinds: &[BlockType]) -> Option<Small<'static>> {
+    let is_needed = blueprint.architecture.once_ignored_scales() && kinds.contains(&BlockType::Nvfp4);
+    is_needed.then(|| Small::constant(NEWER_BUILDS_ONLY, vec![1.0]))
+}
+
 impl Output {
-    /// Starts a file in which each slot has its type from `kinds`. `keys` has the tokenizer, at least.
-    pub fn create(path: &Path, blueprint: &Blueprint, kinds: &[BlockType], keys: Metadata) -> Result<Self> {
+    fn contents(blueprint: &Blueprint, kinds: &[BlockType], keys: Metadata) -> Result<(Metadata, Vec<Entry>)> {
         assert_eq!(kinds.len(), blueprint.slots.len());
-        let needs_guard = blueprint.architecture.once_ignored_scales() && kinds.contains(&BlockType::Nvfp4);
-        let guard = needs_guard.then(|| Small::constant(NEWER_BUILDS_ONLY, vec![1.0]));
-        let smalls = || blueprint.smalls.iter().chain(&guard);
-        let mut entries: Vec<_> = smalls().map(|small| small.entry.clone()).collect();
+        let guard = guard(blueprint, kinds);
+        let mut entries: Vec<_> = blueprint.smalls.iter().chain(&guard).map(|small| small.entry.clone()).collect();
         for (slot, &kind) in blueprint.slots.iter().zip(kinds) {
             if let Some(reason) = slot.objection(kind) {
                 bail!("`{}` cannot be {kind}: {reason}", slot.name());
@@ -96,8 +98,20 @@ impl Output {
         metadata.insert("general.file_type".into(), file_type(commonest).into());
         metadata.insert("general.quantization_version".into(), QUANTIZATION_VERSION.into());
         metadata.extend(keys);
+        Ok((metadata, entries))
+    }
+
+    /// The size of the file that [`Output::create`] would start.
+    pub fn bytes(blueprint: &Blueprint, kinds: &[BlockType], keys: Metadata) -> Result<u64> {
+        let (metadata, entries) = Self::contents(blueprint, kinds, keys)?;
+        Writer::bytes(metadata, &entries)
+    }
+
+    /// Starts a file in which each slot has its type from `kinds`. `keys` has the tokenizer, at least.
+    pub fn create(path: &Path, blueprint: &Blueprint, kinds: &[BlockType], keys: Metadata) -> Result<Self> {
+        let (metadata, entries) = Self::contents(blueprint, kinds, keys)?;
         let writer = Writer::create(path, metadata, entries)?;
-        smalls().try_for_each(|small| small.write(&writer))?;
+        blueprint.smalls.iter().chain(&guard(blueprint, kinds)).try_for_each(|small| small.write(&writer))?;
         Ok(Self { writer })
     }
 
@@ -111,13 +125,23 @@ impl Output {
         self.writer.write(&matrix.module, blocks)
     }
 
+    /// One of the writes of [`Output::write`]: a module's blocks, or under its name and [`SCALE`] its multiplier.
+    pub fn write_named(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.writer.write(name, bytes)
+    }
+
     /// Waits until what was written so far is on the disk.
     pub fn sync(&self) -> Result<()> {
         self.writer.sync()
     }
 
     /// Completes the file. It fails if a matrix was never written.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(&self) -> Result<()> {
         self.writer.finish()
+    }
+
+    /// Gives a key of the complete file another text of the same length.
+    pub fn amend(&self, key: &str, text: &str) -> Result<()> {
+        self.writer.amend(key, text)
     }
 }

@@ -19,8 +19,8 @@ use crate::console::Console;
 pub struct Arguments {
     /// A folder or a Hub id
     model: String,
-    /// The folder to create
-    #[arg(short, long, value_name = "DIR")]
+    /// The folder to create or, for llama.cpp, the GGUF file
+    #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     /// A TOML file of options and overrides, or careful, compact, mxfp4 or w4a4; options given here win
     #[arg(long, value_name = "FILE")]
@@ -37,8 +37,11 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         Some(path) => arguments.options.over(&Recipe::read(path)?)?,
         None => arguments.options.clone(),
     };
-    let target =
-        arguments.output.clone().or(recipe.dry_run.then(PathBuf::new)).context("name the output folder with -o DIR")?;
+    let target = arguments
+        .output
+        .clone()
+        .or(recipe.dry_run.then(PathBuf::new))
+        .context("name the output with -o DIR or -o FILE.gguf")?;
     set_threads(&recipe.compute)?;
     regression::check_outputs(&arguments.report)?;
     let (source, events) = (console.locate(&arguments.model)?, Events(&|event| console.hear(event)));

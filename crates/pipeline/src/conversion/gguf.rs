@@ -27,7 +27,7 @@ fn own_type(matrix: &Matrix) -> Option<BlockType> {
 }
 
 /// A slot's type, with the reason if its matrices are quantized and have to be decoded.
-fn choose(slot: &Slot, allow_lossy: bool) -> (BlockType, Option<&'static str>) {
+pub fn choose(slot: &Slot, allow_lossy: bool) -> (BlockType, Option<&'static str>) {
     let (first, own) = (slot.matrices[0], own_type(slot.matrices[0]));
     let reason = match own {
         _ if slot.matrices.iter().any(|matrix| own_type(matrix) != own) => "the experts differ in format",
@@ -43,7 +43,8 @@ fn choose(slot: &Slot, allow_lossy: bool) -> (BlockType, Option<&'static str>) {
     (if is_narrow { BlockType::Bf16 } else { BlockType::F32 }, first.layout().map(|_| reason))
 }
 
-fn write_matrix(output: &Output, matrix: &Matrix, kind: BlockType) -> Result<Loss> {
+/// Writes a matrix with its values, as far as `kind` holds them.
+pub fn write_matrix(output: &Output, matrix: &Matrix, kind: BlockType) -> Result<Loss> {
     let (weights, Matrix { module, columns, .. }) = (matrix.weights()?, matrix);
     if let Some(scalar) = kind.scalar().filter(|_| own_type(matrix) != Some(kind)) {
         let mut bytes = vec![0; kind.bytes(matrix.size())];
@@ -60,7 +61,7 @@ fn write_matrix(output: &Output, matrix: &Matrix, kind: BlockType) -> Result<Los
 }
 
 /// The tensors that llama.cpp's text model has no use for.
-fn dropped(model: &Model) -> Vec<String> {
+pub fn dropped(model: &Model) -> Vec<String> {
     let inventory = &model.inventory;
     let unused = inventory.checkpoint.tensors().filter(|tensor| inventory.role_of(tensor) == Role::Other);
     let input_scales = inventory.units.iter().flat_map(|unit| unit.matrices()).filter_map(Matrix::input_scale);

@@ -1,7 +1,7 @@
 //! Changes a checkpoint's layout and keeps its values.
 
 mod folder;
-mod gguf;
+pub(crate) mod gguf;
 mod job;
 mod loss;
 mod route;

@@ -4,6 +4,7 @@ mod costs;
 mod knapsack;
 mod overrides;
 mod policy;
+mod unit_format;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,14 +12,15 @@ use anyhow::{Result, bail, ensure};
 use latentq_checkpoint::manifest::Choice;
 use latentq_codec::Format;
 use latentq_export::Menu;
-use latentq_model::{Inventory, Unit};
+use latentq_model::Unit;
 
 use self::costs::Costs;
 pub use self::costs::packed_bytes;
 use self::knapsack::{Frontier, Price};
 use self::policy::{Latitude, Policy};
-use crate::output::shard_plan;
-use crate::{Bytes, Recipe, Sensitivity, inspect};
+pub use self::unit_format::UnitFormat;
+use crate::destination::Destination;
+use crate::{Bytes, Sensitivity};
 
 /// A bulk unit whose KL for each byte is this many times the median keeps 8 bits.
 const OUTLIER_FACTOR: f64 = 4.0;
@@ -26,7 +28,7 @@ const OUTLIER_FACTOR: f64 = 4.0;
 /// A format for each unit.
 pub struct Plan {
     /// None keeps the source's bytes.
-    pub formats: Vec<Option<Format>>,
+    pub formats: Vec<Option<UnitFormat>>,
     pub choices: Vec<Choice>,
     /// The exact size of the weight files.
     pub bytes: u64,
@@ -42,10 +44,10 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     /// Fails now on whatever no measurement could fix.
-    pub fn new(inventory: &'a Inventory, recipe: &'a Recipe) -> Result<Self> {
-        let parameters = || inspect::shares(inventory).iter().map(|share| share.parameters).sum::<u64>() as f64;
+    pub fn new(destination: &'a Destination<'a>) -> Result<Self> {
+        let (recipe, parameters) = (destination.recipe, || destination.parameters() as f64);
         let size_limit = recipe.size.map(|size| size.0).or(recipe.bits.map(|bits| (bits * parameters() / 8.0) as u64));
-        let planner = Self { policy: Policy::new(inventory, recipe)?, size_limit };
+        let planner = Self { policy: Policy::new(destination)?, size_limit };
         if let (Some(limit), Some(least)) = (size_limit, planner.least_bytes()?)
             && least > limit
         {
@@ -65,8 +67,13 @@ impl<'a> Planner<'a> {
         &self.policy.inventory.units
     }
 
-    fn size(&self, formats: &[Option<Format>]) -> u64 {
-        shard_plan(self.policy.inventory, formats, self.policy.recipe).bytes()
+    /// The formats that the target has.
+    pub fn formats(&self) -> Vec<Format> {
+        self.policy.rules.formats()
+    }
+
+    fn size(&self, formats: &[Option<Format>]) -> Result<u64> {
+        self.policy.destination.bytes(&formats.iter().map(|format| format.map(Into::into)).collect::<Vec<_>>())
     }
 
     /// What each unit may be, under each of the target's menus that the request fits.
@@ -106,7 +113,8 @@ impl<'a> Planner<'a> {
         };
         let menus = self.latitudes(&HashMap::new())?;
         let size = |menu: &Vec<Latitude>| self.size(&self.units().iter().zip(menu).map(smallest).collect::<Vec<_>>());
-        Ok(self.size_limit.and_then(|_| menus.iter().map(size).min()))
+        let sizes = menus.iter().filter(|_| self.size_limit.is_some()).map(size);
+        Ok(sizes.collect::<Result<Vec<_>>>()?.into_iter().min())
     }
 
     /// The units whose sensitivity bears on the plan or its prediction.
@@ -172,9 +180,9 @@ impl<'a> Planner<'a> {
         }
         if let Some(limit) = self.size_limit {
             // Headers are estimated in the prices, so the exact size decides.
-            let fixed = self.size(&formats(0)).saturating_sub(prices[0].bytes);
+            let fixed = self.size(&formats(0))?.saturating_sub(prices[0].bytes);
             at = prices.partition_point(|price| price.bytes + fixed <= limit).saturating_sub(1);
-            while let Some(excess) = self.size(&formats(at)).checked_sub(limit).filter(|&excess| excess > 0) {
+            while let Some(excess) = self.size(&formats(at))?.checked_sub(limit).filter(|&excess| excess > 0) {
                 let Some(before) = at.checked_sub(1) else { return Ok(None) };
                 at = before
                     .min(prices.partition_point(|price| price.bytes + excess <= prices[at].bytes).saturating_sub(1));
@@ -253,13 +261,14 @@ impl<'a> Planner<'a> {
         }
         Ok(Plan {
             choices: choices.collect(),
-            bytes: self.size(&formats),
+            bytes: self.size(&formats)?,
             predicted_kl: costs.joint_kl(pairs().filter_map(|(unit, format)| Some(costs.kl(unit, format?)))),
             warnings: objections
                 .into_iter()
                 .map(|(reason, units)| format!("{reason} ({} units, such as `{}`)", units.len(), units[0]))
+                .chain(self.policy.destination.gguf.iter().flat_map(|gguf| gguf.warnings.clone()))
                 .collect(),
-            formats,
+            formats: formats.into_iter().map(|format| format.map(Into::into)).collect(),
         })
     }
 }

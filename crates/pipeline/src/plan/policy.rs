@@ -7,6 +7,7 @@ use latentq_model::{Inventory, Role, Unit};
 
 use super::overrides::{self, Override};
 use crate::Recipe;
+use crate::destination::Destination;
 
 /// The formats that a unit may have, where none means the source's bytes.
 #[derive(Clone, Debug)]
@@ -23,6 +24,7 @@ impl Latitude {
 }
 
 pub struct Policy<'a> {
+    pub destination: &'a Destination<'a>,
     pub inventory: &'a Inventory,
     pub recipe: &'a Recipe,
     pub rules: LoadRules,
@@ -33,7 +35,8 @@ pub struct Policy<'a> {
 }
 
 impl<'a> Policy<'a> {
-    pub fn new(inventory: &'a Inventory, recipe: &'a Recipe) -> Result<Self> {
+    pub fn new(destination: &'a Destination<'a>) -> Result<Self> {
+        let Destination { inventory, recipe, .. } = *destination;
         let (bulk_role, edge) =
             (inventory.bulk_role(), if recipe.uniform { 0 } else { recipe.edge_layers.unwrap_or(1) });
         let layers: Vec<_> =
@@ -45,7 +48,7 @@ impl<'a> Policy<'a> {
         };
         let (rules, overrides) =
             (LoadRules::new(recipe.target, recipe.tensor_parallel), overrides::resolve(inventory, &recipe.rule)?);
-        Ok(Self { inventory, recipe, rules, overrides, inner_layers, bulk_role })
+        Ok(Self { destination, inventory, recipe, rules, overrides, inner_layers, bulk_role })
     }
 
     pub fn is_bulk(&self, unit: &Unit) -> bool {
@@ -62,7 +65,11 @@ impl<'a> Policy<'a> {
             (!menu.allows(unit, Some(format)))
                 .then(|| format!("{} cannot load it beside the other formats", self.rules.target))
         };
-        objection.map(|objection| objection.reason).or_else(off_menu)
+        let in_gguf = || {
+            let gguf = self.destination.gguf.as_ref()?;
+            unit.linears().into_iter().find_map(|linear| gguf.objection(linear, format)).map(String::from)
+        };
+        objection.map(|objection| objection.reason).or_else(in_gguf).or_else(off_menu)
     }
 
     fn demand(&self, unit: &Unit, format: Format, menu: &Menu, reason: String) -> Result<Latitude> {

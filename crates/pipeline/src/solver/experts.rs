@@ -10,6 +10,7 @@ use latentq_model::blocks::Bank;
 use super::Solved;
 use super::feedback::{Doubt, Problem, solve};
 use super::metric::OutputMetric;
+use crate::plan::UnitFormat;
 
 /// The layer's tokens count for an expert as this many of its own, for each input of the matrix.
 const PRIOR_TOKENS: f32 = 0.5;
@@ -179,14 +180,14 @@ impl<'a> BankSolver<'a> {
     }
 
     /// Solves some experts together.
-    pub fn solve(&self, experts: &[usize], format: Format, model: Scalar) -> Result<Solved> {
+    pub fn solve(&self, experts: &[usize], format: UnitFormat, model: Scalar) -> Result<Solved> {
         let (device, bank) = (self.device, self.bank);
         let (source, hessian) = (bank.input.load(device, experts)?, self.input_hessians(experts)?);
         let mut solved = Solved::new(experts);
         let mut round = |weights: View, hessian: Tensor, rows: &mut dyn Iterator<Item = usize>| {
             let doubts = self.doubts(experts, INPUT_DOUBT, weights.width());
             let solution =
-                solve(device, Problem { weights, hessian, doubts, pull: None, metric: None }, format, model)?;
+                solve(device, Problem { weights, hessian, doubts, pull: None, metric: None }, format.first, model)?;
             solved.failures += solution.failures;
             anyhow::Ok((solution.pack(device, rows)?, solution.values))
         };
@@ -217,7 +218,7 @@ impl<'a> BankSolver<'a> {
             }
         };
         solved.linears.push(packed);
-        self.solve_down(solved, whole, format, model)
+        self.solve_down(solved, whole, format.last, model)
     }
 
     /// Fits the down matrices to what the rounded gate and up give, so that they make up for their errors too.

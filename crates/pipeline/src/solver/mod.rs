@@ -3,6 +3,7 @@
 mod experts;
 mod feedback;
 mod metric;
+mod piece;
 
 use std::sync::Mutex;
 
@@ -15,8 +16,10 @@ use rayon::prelude::*;
 use self::experts::{BankSolver, INPUT_DOUBT};
 use self::feedback::Problem;
 use self::metric::OutputMetric;
+pub use self::piece::Piece;
 use crate::calibrate::Evidence;
 use crate::nearest;
+use crate::plan::UnitFormat;
 
 /// The rounded weights of some of a unit's experts. A unit without experts has just expert 0.
 #[derive(Default)]
@@ -33,6 +36,18 @@ pub struct Solved {
 impl Solved {
     fn new(experts: &[usize]) -> Self {
         Self { experts: experts.to_vec(), ..Self::default() }
+    }
+
+    /// Each of its matrices, beside the unit's own.
+    pub fn into_pieces(self, unit: &Unit) -> Vec<Piece<'_>> {
+        let experts = &self.experts;
+        let linears = unit.linears().into_iter();
+        let matrices =
+            linears.flat_map(|linear| experts.iter().flat_map(|&expert| linear.parts_of(expert..expert + 1)));
+        matrices
+            .zip(self.linears.into_iter().flatten())
+            .map(|(matrix, weights)| Piece::Weights(matrix, weights))
+            .collect()
     }
 
     /// The unit's projections with these experts replaced.
@@ -116,17 +131,15 @@ impl<'a> Solver<'a> {
     pub fn solve(
         &self,
         mut experts: Vec<usize>,
-        format: Format,
+        format: UnitFormat,
         deliver: &(dyn Fn(Solved) -> Result<()> + Sync),
     ) -> Result<()> {
         let weights = self.unit.size() / self.unit.linears()[0].count;
         match &self.kind {
             Kind::Nearest => experts.chunks(((1 << 26) / weights).max(1)).try_for_each(|experts| {
-                let linears = self
-                    .unit
-                    .linears()
-                    .into_iter()
-                    .map(|linear| nearest::round_experts(linear, experts, format, self.model));
+                let linears = format
+                    .of(self.unit)
+                    .map(|(linear, format)| nearest::round_experts(linear, experts, format, self.model));
                 deliver(Solved { linears: linears.collect::<Result<_>>()?, ..Solved::new(experts) })
             }),
             Kind::Linear(device, evidence) => {
@@ -136,7 +149,7 @@ impl<'a> Solver<'a> {
                 let solution = feedback::solve(
                     device,
                     Problem { weights: weights.view(), hessian, doubts, pull: None, metric: None },
-                    format,
+                    format.first,
                     self.model,
                 )?;
                 let linears = vec![solution.pack(device, linear.parts().iter().map(|part| part.rows))?];
@@ -170,7 +183,7 @@ impl<'a> Solver<'a> {
     /// Solves `experts` and gives the projections to run in the unit's place.
     pub fn swaps(&self, experts: Vec<usize>, format: Format) -> Result<Vec<(Id, Linear)>> {
         let batches = Mutex::new(Vec::new());
-        self.solve(experts, format, &|solved| {
+        self.solve(experts, format.into(), &|solved| {
             batches.lock().expect("no panic while locked").push(solved);
             Ok(())
         })?;

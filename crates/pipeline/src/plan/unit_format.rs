@@ -1,0 +1,33 @@
+//! The formats of one unit.
+
+use std::fmt;
+
+use latentq_codec::Format;
+use latentq_model::{Linear, Unit};
+
+/// The formats of a unit's first and last projection. They differ only in an MLP or a bank of experts, and in GGUF.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct UnitFormat {
+    pub first: Format,
+    pub last: Format,
+}
+
+impl UnitFormat {
+    /// Each of the unit's projections, with its format.
+    pub fn of(self, unit: &Unit) -> impl Iterator<Item = (&Linear, Format)> {
+        unit.linears().into_iter().zip([self.first, self.last])
+    }
+}
+
+impl From<Format> for UnitFormat {
+    fn from(format: Format) -> Self {
+        Self { first: format, last: format }
+    }
+}
+
+impl fmt::Display for UnitFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { first, last } = self;
+        if first == last { first.fmt(formatter) } else { formatter.pad(&format!("{first}+{last}")) }
+    }
+}
