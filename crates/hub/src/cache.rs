@@ -11,8 +11,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::client::RemoteFile;
 use crate::model_id::ModelId;
 
 /// The cached files of one repository.
@@ -44,6 +45,24 @@ impl RepositoryCache {
         if self.commit_of(revision) != commit {
             create(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))?;
         }
+        Ok(())
+    }
+
+    /// Fails if the disk cannot take what the cache lacks of these files.
+    pub fn check_room(&self, files: &[RemoteFile]) -> Result<()> {
+        let lacking = |file: &RemoteFile| {
+            let blob = self.folder.join("blobs").join(&file.etag);
+            let present = blob.metadata().or_else(|_| blob.with_added_extension("incomplete").metadata());
+            file.size.saturating_sub(present.map_or(0, |present| present.len()))
+        };
+        let needed = files.iter().map(lacking).fold(0, u64::saturating_add);
+        let free = self.folder.ancestors().find_map(|folder| fs4::available_space(folder).ok()).unwrap_or(u64::MAX);
+        let [needed_gb, free_gb] = [needed, free].map(|bytes| bytes as f64 / 1e9);
+        ensure!(
+            needed <= free,
+            "{needed_gb:.1} GB are needed and {free_gb:.1} GB are free: {}",
+            cannot_write(&self.folder)
+        );
         Ok(())
     }
 

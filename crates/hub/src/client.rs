@@ -1,4 +1,4 @@
-//! The three requests that a download makes of the Hub: list a revision, describe a file, read a file.
+//! The requests that are made of the Hub: list a revision, describe a file, read a file.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -119,6 +119,12 @@ impl<'a> Client<'a> {
         let response = self.send(request)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
         Ok((start, response.into_body().into_reader()))
+    }
+
+    /// The first `length` bytes of a file, even from a server that sends all of it.
+    pub fn read_start(&self, file: &RemoteFile, length: u64) -> Result<impl Read + use<>> {
+        let request = self.agent.get(&file.url).header("range", format!("bytes=0-{}", length - 1));
+        Ok(self.send(request)?.into_body().into_reader().take(length))
     }
 
     fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {

@@ -15,6 +15,7 @@
 mod cache;
 mod client;
 mod model_id;
+mod outline;
 mod selection;
 mod settings;
 mod snapshot;
@@ -27,6 +28,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::model_id::ModelId;
+pub use crate::outline::Outline;
 use crate::settings::Settings;
 
 /// How far one file's download has come. Several files are in flight at once.
@@ -45,12 +47,26 @@ pub struct Download {
 /// An id downloads the safetensors weights and the side files that the cache lacks, and nothing else. If the Hub
 /// cannot be reached, a complete copy in the cache is used. `on_progress` hears only of files that are downloaded.
 pub fn resolve(model: &str, on_progress: &(dyn Fn(Download) + Sync)) -> Result<PathBuf> {
+    match remote(model)? {
+        Some((id, settings)) => snapshot::fetch(&id, &settings, on_progress),
+        None => Ok(model.into()),
+    }
+}
+
+/// The same for a reader of headers. Of a model that the cache lacks, only configs and headers are downloaded.
+pub fn outline(model: &str) -> Result<Outline> {
+    match remote(model)? {
+        Some((id, settings)) => outline::fetch(&id, &settings),
+        None => Ok(Outline::Whole(model.into())),
+    }
+}
+
+fn remote(model: &str) -> Result<Option<(ModelId, Settings)>> {
     let path = Path::new(model);
     if path.is_dir() || (path.is_file() && is_gguf(path)) {
-        return Ok(model.into());
+        return Ok(None);
     }
-    let id = ModelId::parse(model)?;
-    snapshot::fetch(&id, &Settings::from_variables(|name| std::env::var(name).ok())?, on_progress)
+    Ok(Some((ModelId::parse(model)?, Settings::from_variables(|name| std::env::var(name).ok())?)))
 }
 
 fn is_gguf(path: &Path) -> bool {

@@ -29,6 +29,15 @@ pub fn side_files(files: &[String]) -> Vec<String> {
     files.iter().filter(|name| is_plain_name(name) && is_side_file(name)).cloned().collect()
 }
 
+/// Those of the side files that opening a checkpoint reads.
+pub fn configs(files: &[String]) -> Vec<String> {
+    files
+        .iter()
+        .filter(|name| ["config.json", "hf_quant_config.json", INDEX].contains(&name.as_str()))
+        .cloned()
+        .collect()
+}
+
 /// The top-level safetensors files.
 pub fn safetensors(files: &[String]) -> Vec<String> {
     files.iter().filter(|name| is_plain_name(name) && name.ends_with(".safetensors")).cloned().collect()

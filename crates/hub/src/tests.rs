@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::model_id::ModelId;
 use crate::settings::Settings;
-use crate::{Download, resolve, snapshot};
+use crate::{Download, Outline, outline, resolve, snapshot};
 use mock_hub::MockHub;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -37,11 +37,20 @@ impl Scene {
         Self { hub: MockHub::start(COMMIT, files), home: TempDir::new().unwrap(), progress: Mutex::default() }
     }
 
-    fn fetch(&self, model: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
+    fn settings(&self, variables: &[(&str, &str)]) -> Result<Settings> {
         let defaults = [("HF_ENDPOINT", self.hub.endpoint.as_str()), ("HF_HOME", self.home.path().to_str().unwrap())];
-        let lookup = |name: &str| variables.iter().chain(&defaults).find(|set| set.0 == name).map(|set| set.1.into());
+        Settings::from_variables(|name| {
+            variables.iter().chain(&defaults).find(|set| set.0 == name).map(|set| set.1.into())
+        })
+    }
+
+    fn fetch(&self, model: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
         let on_progress = |download| self.progress.lock().unwrap().push(download);
-        snapshot::fetch(&ModelId::parse(model)?, &Settings::from_variables(lookup)?, &on_progress)
+        snapshot::fetch(&ModelId::parse(model)?, &self.settings(variables)?, &on_progress)
+    }
+
+    fn outline(&self, variables: &[(&str, &str)]) -> Result<Outline> {
+        outline::fetch(&ModelId::parse("owner/model")?, &self.settings(variables)?)
     }
 
     fn repository(&self) -> PathBuf {
@@ -146,6 +155,44 @@ fn a_broken_transfer_resumes_or_starts_over() {
             b"0123456789"
         );
         assert_eq!(scene.take_requests().last().unwrap(), "GET /storage/model.safetensors from 5");
+    }
+}
+
+#[test]
+fn a_download_that_the_disk_cannot_hold_never_starts() {
+    let scene = Scene::new(&SMALL_MODEL);
+    scene.hub.state().claimed_size = Some(1 << 60);
+    assert_fails(scene.fetch("owner/model", &[]), "GB are free");
+    assert_eq!(scene.hub.state().weight_bytes_sent, 0);
+}
+
+#[test]
+fn a_revision_is_asked_for_by_name_and_remembered_for_offline_use() {
+    let scene = Scene::new(&SMALL_MODEL);
+    let snapshot = scene.fetch("owner/model@refs/pr/7", &[]).unwrap();
+    assert_eq!(scene.take_requests()[0], "GET /api/models/owner/model/revision/refs%2Fpr%2F7");
+    for revision in ["refs/pr/7", COMMIT] {
+        assert_eq!(scene.fetch(&format!("owner/model@{revision}"), &[OFFLINE]).unwrap(), snapshot);
+    }
+    assert_fails(scene.fetch("owner/model", &[OFFLINE]), "HF_HUB_OFFLINE");
+}
+
+#[test]
+fn an_outline_has_headers_and_no_weights() {
+    const HEADER: &str = "\x02\0\0\0\0\0\0\0{}";
+    let weights = HEADER.to_owned() + &"w".repeat(1000);
+    for ignore_ranges in [false, true] {
+        let shards = [("one.safetensors", weights.as_str()), ("two.safetensors", "cut")];
+        let scene = Scene::new(&[SMALL_MODEL[0], INDEX, shards[0], shards[1], ("tokenizer.json", "{}")]);
+        scene.hub.state().ignore_ranges = ignore_ranges;
+        let outline = scene.outline(&[]).unwrap();
+        assert_eq!(names_in(outline.path()), ["config.json", INDEX.0, shards[0].0, shards[1].0]);
+        assert_eq!(fs::read_to_string(outline.path().join(shards[0].0)).unwrap(), weights.replace('w', "\0"));
+        assert!(ignore_ranges || scene.hub.state().weight_bytes_sent == 8 + HEADER.len() + 3);
+        assert!(!scene.repository().exists() && scene.outline(&[OFFLINE]).is_err());
+
+        let snapshot = scene.fetch("owner/model", &[]).unwrap();
+        assert!([&[][..], &[OFFLINE]].iter().all(|variables| scene.outline(variables).unwrap().path() == snapshot));
     }
 }
 

@@ -20,6 +20,9 @@ pub struct State {
     pub cut_once: bool,
     pub ignore_ranges: bool,
     pub corrupt_weights: bool,
+    /// The size that it claims for every weights file.
+    pub claimed_size: Option<u64>,
+    pub weight_bytes_sent: usize,
     /// Each request as `METHOD PATH`, with ` from OFFSET` for a range.
     pub requests: Vec<String>,
 }
@@ -51,16 +54,21 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let header = |prefix: &str| head.iter().find_map(|line| line.strip_prefix(prefix));
     let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("bad request: {head:?}") };
-    let from = header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap());
+    let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+    let (from, last) = range.map(|(from, last)| (from.parse().unwrap(), last.parse::<usize>().ok())).unzip();
 
     let mut state = state.lock().unwrap();
     state.requests.push(format!("{method} {path}{}", from.map(|from| format!(" from {from}")).unwrap_or_default()));
-    let (status, headers, body) = answer(&state, path, from, header("authorization: Bearer "));
+    let (status, headers, mut body) = answer(&state, path, from, header("authorization: Bearer "));
+    if let (206, Some(last)) = (status, last.flatten()) {
+        body.truncate(last + 1 - from.unwrap());
+    }
     let sent = match method {
         "HEAD" => 0,
         _ if path.starts_with("/storage/") && std::mem::take(&mut state.cut_once) => body.len() / 2,
         _ => body.len(),
     };
+    state.weight_bytes_sent += if path.starts_with("/storage/") { sent } else { 0 };
     let head =
         format!("HTTP/1.1 {status} Mock\r\n{headers}content-length: {}\r\nconnection: close\r\n\r\n", body.len());
     // A client that has failed on another file may be gone already.
@@ -89,7 +97,8 @@ fn answer(state: &State, path: &str, from: Option<usize>, token: Option<&str>) -
         ("/storage", Some(from)) => (206, String::new(), contents[from..].into()),
         _ if place != format!("/owner/model/resolve/{}", state.commit) => refusal(404),
         _ if name.ends_with(".safetensors") => {
-            let linked = format!("x-linked-etag: \"{sha256}\"\r\nx-linked-size: {}\r\n", contents.len());
+            let size = state.claimed_size.unwrap_or(contents.len() as u64);
+            let linked = format!("x-linked-etag: \"{sha256}\"\r\nx-linked-size: {size}\r\n");
             (302, format!("location: /storage/{name}\r\n{linked}"), Vec::new())
         }
         _ => (307, format!("location: /small/{name}\r\n"), Vec::new()),

@@ -16,8 +16,9 @@ pub struct Arguments {
     model: String,
 }
 
-pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    let found = inspect(&Subject::open(&console.locate(&arguments.model)?)?);
+pub fn run(arguments: &Arguments, _: &Console) -> Result<Printout> {
+    let outline = latentq_hub::outline(&arguments.model)?;
+    let found = inspect(&Subject::open(outline.path())?);
     let mut text = format!("Family      {}\n", found.family);
     writeln!(
         text,
