@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{QUICK, Scratch, Tensors};
+use crate::support::{QUICK, Scratch, Tensors, hash};
 
 const EXPERT: &str = "model.layers.3.block_sparse_moe.experts.7.w2.weight";
 const NEAREST: &str = "quantize model -o out --method nearest";
@@ -33,6 +33,16 @@ fn a_missing_or_misshapen_tensor_is_named() {
     refused_by_both_methods(&with_tensors(|tensors| drop(tensors.remove(EXPERT))), &[EXPERT, "missing"]);
     let reshaped = with_tensors(|tensors| tensors.get_mut(EXPERT).unwrap().shape = vec![32, 128]);
     refused_by_both_methods(&reshaped, &[EXPERT, "[32, 128]", "[64, 64]"]);
+}
+
+#[test]
+fn a_renamed_tensor_is_named_beside_the_missing_one() {
+    let renamed = EXPERT.replace("w2", "down_proj");
+    let scratch = with_tensors(|tensors| {
+        let tensor = tensors.remove(EXPERT).unwrap();
+        tensors.insert(renamed.clone(), tensor);
+    });
+    refused_by_both_methods(&scratch, &[EXPERT, "missing", "down_proj.weight"]);
 }
 
 #[test]
@@ -83,15 +93,6 @@ fn a_bias_that_the_config_does_not_mention_is_refused() {
         &with_tensors(|tensors| drop(tensors.insert(bias.into(), tensors["model.norm.weight"].clone()))),
         &[bias],
     );
-}
-
-#[test]
-fn an_index_may_not_leave_its_folder() {
-    let scratch = Scratch::with("llama-rope-llama3");
-    scratch.edit_json("model/model.safetensors.index.json", |index| {
-        index["weight_map"]["lm_head.weight"] = "../other.safetensors".into()
-    });
-    scratch.refuses("inspect model", &["../other.safetensors", "outside"]);
 }
 
 #[test]
@@ -148,17 +149,23 @@ fn any_flipped_bit_fails_validation() {
 }
 
 #[test]
+fn a_nan_among_the_scales_fails_validation_whatever_the_hashes_say() {
+    let (scratch, scales) = (Scratch::with("k3-nano"), format!("{EXPERT}_scale"));
+    scratch.json(NEAREST);
+    for nan in [0x7f, 0xff] {
+        scratch.edit_tensors("out", |tensors| tensors.get_mut(&scales).unwrap().bytes[3] = nan);
+        let problems = scratch.json_with(1, "validate out")["problems"].to_string();
+        assert!(problems.contains(&format!("{scales}` in out/model.safetensors holds a NaN")), "{problems}");
+    }
+}
+
+#[test]
 fn the_canary_catches_what_hashes_cannot() {
     let scratch = Scratch::with("granitemoe");
     scratch.json(&format!("quantize model -o out --uniform {QUICK}"));
-    let hash = |bytes: &[u8]| blake3::hash(bytes).to_hex()[..32].to_owned();
     scratch.edit_json("out/config.json", |config| config["residual_multiplier"] = 0.65.into());
-    scratch.edit_json("out/latentq.json", |manifest| {
-        manifest["hashes"]["files"]["config.json"] = hash(&scratch.read("out/config.json")).into();
-        manifest["checksum"] = "0".repeat(32).into();
-    });
-    let checksum = hash(&scratch.read("out/latentq.json"));
-    scratch.edit_json("out/latentq.json", |manifest| manifest["checksum"] = checksum.into());
+    let config_hash = hash(&scratch.read("out/config.json"));
+    scratch.edit_manifest("out", |manifest| manifest["hashes"]["files"]["config.json"] = config_hash.into());
     let problems = scratch.json_with(1, "validate out")["problems"].clone();
     assert!(problems.as_array().unwrap().len() == 1 && problems[0].as_str().unwrap().contains("canary"), "{problems}");
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{QUICK, Scratch, fixtures, number};
+use crate::support::{QUICK, Scratch, Tensor, fixtures, number};
 
 pub fn formats_of(outcome: &Value, role: &str) -> Vec<String> {
     let choices = outcome["plan"].as_array().unwrap().iter().filter(|choice| choice["role"] == role);
@@ -124,6 +124,11 @@ fn a_failed_factorization_falls_back_to_the_scale_search() {
         tensors.get_mut("model.layers.0.post_attention_layernorm.weight").unwrap().bytes.fill(0)
     });
     assert_eq!(scratch.json(&format!("quantize model -o solved --uniform {QUICK}"))["failed_factorizations"], 2);
+    scratch.json(&format!("eval model solved -o report.json --context 64 --no-probes {QUICK}"));
+    for (limit, code) in [(1, 1), (2, 0)] {
+        scratch.write("policy.toml", format!("limits.max-failed-factorizations = {limit}"));
+        scratch.json_with(code, "gate report.json --policy policy.toml");
+    }
     scratch.json("quantize model -o nearest --uniform --method nearest");
     let (solved, nearest) = (scratch.tensors("solved"), scratch.tensors("nearest"));
     for name in ["gate_proj.weight_scale", "down_proj.weight_scale"].map(|name| format!("model.layers.0.mlp.{name}")) {
@@ -159,4 +164,53 @@ fn gate_and_up_share_a_global_scale_and_zeros_stay_zero() {
         assert!(written[&expert("w2.weight_packed")].bytes.iter().all(|codes| codes & 0x77 == 0));
         assert!(written[&expert("w2.weight_scale")].bytes.iter().all(|scale| (8..0x7f).contains(scale)));
     }
+}
+
+#[test]
+fn fused_projections_share_a_global_scale() {
+    let scratch = Scratch::with("llama");
+    scratch.write("recipe.toml", "[[rule]]\nrole = 'mixer'\nformat = 'nvfp4'");
+    scratch.json(&format!("quantize model -o out --recipe recipe.toml {QUICK}"));
+    let written = scratch.tensors("out");
+    let scale = |name: &str| &written[&format!("model.layers.1.self_attn.{name}_proj.weight_global_scale")];
+    assert!(scale("q") == scale("k") && scale("q") == scale("v") && scale("q") != scale("o"));
+}
+
+#[test]
+fn stacked_experts_are_rounded_as_separate_ones_are() {
+    let scratch = Scratch::with("qwen3-5-moe-text");
+    scratch.json(&format!("quantize model -o separate --uniform {QUICK}"));
+    scratch.edit_tensors("model", |tensors| {
+        let firsts = tensors.keys().filter_map(|name| name.strip_suffix("0.down_proj.weight"));
+        for prefix in firsts.filter(|prefix| prefix.ends_with("experts.")).map(String::from).collect::<Vec<_>>() {
+            for (stack, modules) in [("gate_up_proj", &["gate", "up"][..]), ("down_proj", &["down"])] {
+                let names =
+                    (0..).flat_map(|expert| modules.iter().map(move |own| format!("{expert}.{own}_proj.weight")));
+                let parts: Vec<_> = names.map_while(|name| tensors.remove(&format!("{prefix}{name}"))).collect();
+                let shape = vec![parts.len() / modules.len(), modules.len() * parts[0].shape[0], parts[0].shape[1]];
+                let bytes = parts.iter().flat_map(|part| part.bytes.clone()).collect();
+                tensors.insert(format!("{prefix}{stack}"), Tensor { dtype: parts[0].dtype, shape, bytes });
+            }
+        }
+    });
+    assert!(scratch.tensors("model").contains_key("model.layers.1.mlp.experts.gate_up_proj"));
+    scratch.json(&format!("quantize model -o stacked --uniform {QUICK}"));
+    assert!(scratch.tensors("stacked") == scratch.tensors("separate"));
+}
+
+#[test]
+fn input_scales_follow_the_inputs_of_an_fp8_source() {
+    let scratch = Scratch::with("llama");
+    scratch.json("quantize model -o fp8 --uniform --method nearest --format fp8");
+    let divisor = |folder: &str| {
+        scratch.json(&format!("quantize fp8 -o {folder} --uniform --format nvfp4 --activations nvfp4 {QUICK}"));
+        scratch.tensors(folder)["model.layers.0.mlp.up_proj.input_global_scale"].floats()[0]
+    };
+    let before = divisor("before");
+    // Three more in the exponent make an F16 eight times as large.
+    scratch.edit_tensors("fp8", |tensors| {
+        let norm = tensors.get_mut("model.layers.0.post_attention_layernorm.weight").unwrap();
+        norm.bytes.chunks_mut(2).for_each(|value| value[1] += 3 << 2);
+    });
+    assert_eq!(divisor("after"), before / 8.0);
 }

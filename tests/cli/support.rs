@@ -132,6 +132,17 @@ impl Scratch {
         self.write(name, format!("{value:#}"));
     }
 
+    /// Edits a folder's manifest, and gives it the checksum to match.
+    pub fn edit_manifest(&self, folder: &str, edit: impl FnOnce(&mut Value)) {
+        let name = format!("{folder}/latentq.json");
+        self.edit_json(&name, |manifest| {
+            edit(manifest);
+            manifest["checksum"] = "0".repeat(32).into();
+        });
+        let checksum = hash(&self.read(&name));
+        self.edit_json(&name, |manifest| manifest["checksum"] = checksum.into());
+    }
+
     pub fn tensors(&self, name: &str) -> Tensors {
         read_tensors(&self.path(name))
     }
@@ -207,6 +218,11 @@ impl Scratch {
         self.json(&format!("logits {folder} --tokens ids.json -o logits.safetensors {options}"));
         self.tensors("logits.safetensors").remove("logits").unwrap()
     }
+}
+
+/// A hash as manifests have them.
+pub fn hash(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..32].to_owned()
 }
 
 #[track_caller]

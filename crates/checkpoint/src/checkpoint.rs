@@ -1,7 +1,7 @@
 //! A checkpoint: its config and every tensor of its weight files.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,8 +10,9 @@ use rayon::prelude::*;
 use serde::Deserialize;
 
 use crate::dialect::{self, Dialect, Quantization};
+use crate::documents::{refuse_special_files, stays_inside};
 use crate::shard::Shard;
-use crate::{ConfigFile, Matrix, Tensor, digest, gguf, read_json};
+use crate::{ConfigFile, Matrix, Tensor, digest, gguf, in_steps, read_json};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const SINGLE_SHARD: &str = "model.safetensors";
@@ -45,6 +46,7 @@ impl Checkpoint {
         if folder.is_file() {
             return Self::open_gguf(folder);
         }
+        refuse_special_files(folder)?;
         let config = ConfigFile::read(&folder.join(ConfigFile::NAME))?;
         let quantization = Quantization::read(folder, &config)?;
         let index_path = folder.join(INDEX);
@@ -141,7 +143,12 @@ impl Checkpoint {
     }
 
     fn missing(&self, name: &str) -> String {
-        format!("tensor `{name}` is missing from {}; check that all shards match config.json", self.folder.display())
+        // A tensor that some tool renamed is among its module's siblings.
+        let parent = name.rsplitn(3, '.').nth(2).map(|parent| format!("{parent}."));
+        let beside: Vec<_> = self.tensors.keys().filter_map(|other| other.strip_prefix(parent.as_ref()?)).collect();
+        let beside = (1..=12).contains(&beside.len()).then(|| format!(", which has {} there", beside.join(", ")));
+        let (folder, beside) = (self.folder.display(), beside.unwrap_or_default());
+        format!("tensor `{name}` is missing from {folder}{beside}; check that all shards match config.json")
     }
 
     /// The name and the header bytes of each weight file.
@@ -159,15 +166,29 @@ impl Checkpoint {
         let describe = |tensor: &Tensor| {
             format!("{} {} {:?} {}\n", tensor.name(), tensor.spec.dtype, tensor.spec.shape, tensor.digest())
         };
-        let mut lines: Vec<_> =
-            self.tensors().collect::<Vec<_>>().into_par_iter().map(|tensor| describe(tensor)).collect();
+        let mut lines = Vec::new();
+        for step in in_steps(self.tensors()) {
+            lines.par_extend(step.into_par_iter().map(|tensor| describe(tensor)));
+            self.release_pages();
+        }
         lines.par_sort_unstable();
         digest((self.config.canonical() + &lines.concat()).as_bytes())
     }
 
+    /// A hash that changes whenever the config or a weight file does, and that reads no weights.
+    pub fn stamp(&self) -> String {
+        let files = self.shards.iter().map(|shard| format!("{} {}\n", shard.name, shard.mapping.stamp()));
+        digest((self.config.canonical() + &files.collect::<String>()).as_bytes())
+    }
+
+    /// Fails if a weight file was written to, replaced or removed since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.shards.iter().try_for_each(|shard| shard.mapping.check_unchanged())
+    }
+
     /// Stops the pages read so far from counting as this process's memory.
     pub fn release_pages(&self) {
-        self.shards.iter().for_each(Shard::release_pages);
+        self.shards.iter().for_each(|shard| shard.mapping.release_pages());
     }
 }
 
@@ -175,8 +196,11 @@ fn indexed_shards(index: &Index, path: &Path) -> Result<Vec<String>> {
     let names: BTreeSet<_> = index.weight_map.values().collect();
     ensure!(!names.is_empty(), "{} lists no tensors; download it again", path.display());
     for name in &names {
-        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(inside, "{} names `{name}`, which is outside its folder; use plain file names", path.display());
+        ensure!(
+            stays_inside(name),
+            "{} names `{name}`, which is outside its folder; use plain file names",
+            path.display()
+        );
     }
     Ok(names.into_iter().cloned().collect())
 }

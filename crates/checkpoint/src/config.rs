@@ -8,8 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::documents::parse_json;
-use crate::read_text;
+use crate::documents::{parse_json, read_up_to};
 
 const QUANTIZATION: &str = "quantization_config";
 const TEXT_MODEL: &str = "text_config";
@@ -17,6 +16,10 @@ const TEXT_MODEL: &str = "text_config";
 const BARE_FLOAT: &str = "__bare_float__";
 /// No width, count or depth of a real model comes near this, and products of three still fit a `usize`.
 const MAX_SIZE: u64 = 1 << 21;
+/// Room for a config that names each of a quarter of a million quantized modules.
+const MAX_BYTES: u64 = 64 << 20;
+/// Parsed, even a lone digit takes a hundred bytes.
+const MAX_VALUES: usize = 2_000_000;
 
 /// A whole `config.json`.
 #[derive(Clone)]
@@ -31,11 +34,13 @@ impl ConfigFile {
 
     /// Reads the file.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&read_text(path)?, path)
+        Self::parse(&read_up_to(path, MAX_BYTES)?, path)
     }
 
     /// Reads a text that came from `path`.
     pub(crate) fn parse(text: &str, path: &Path) -> Result<Self> {
+        let values = text.bytes().filter(|byte| b",[{".contains(byte)).count();
+        ensure!(values <= MAX_VALUES, "{} is over the limit of {MAX_VALUES} values", path.display());
         let string_or_bare = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#)?;
         let json = string_or_bare.replace_all(text, |found: &Captures| match found.get(1) {
             Some(bare) => format!(r#"{{"{BARE_FLOAT}":"{}"}}"#, bare.as_str()),

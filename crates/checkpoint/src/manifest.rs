@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::documents::parse_json;
+use crate::documents::{parse_json, refuse_special_files, stays_inside};
+use crate::mapping::Mapping;
 use crate::writer::write_synced;
-use crate::{Checkpoint, digest, read_text};
+use crate::{Checkpoint, digest, in_steps, read_text};
 
 pub(crate) const BLANK_CHECKSUM: &str = "00000000000000000000000000000000";
 
@@ -112,6 +113,7 @@ impl Manifest {
         struct Versioned {
             format_version: u32,
         }
+        refuse_special_files(folder)?;
         let path = folder.join(Self::NAME);
         let text = read_text(&path)?;
         let Versioned { format_version } = parse_json(&text, &path)?;
@@ -127,6 +129,9 @@ impl Manifest {
             "{} does not match its checksum; copy it again",
             path.display()
         );
+        for name in manifest.hashes.files.keys() {
+            ensure!(stays_inside(name), "{} names `{name}`, which is outside its folder", path.display());
+        }
         Ok(manifest)
     }
 
@@ -150,8 +155,8 @@ impl Hashes {
             }
         }
         for (name, hash) in &self.files {
-            match std::fs::read(checkpoint.folder.join(name)).with_context(|| format!("cannot read {name}")) {
-                Ok(bytes) if digest(&bytes) == *hash => {}
+            match Mapping::open(&checkpoint.folder.join(name)) {
+                Ok(file) if digest(file.as_ref()) == *hash => {}
                 Ok(_) => problems.push(changed(name)),
                 Err(error) => problems.push(format!("{error:#}")),
             }
@@ -160,10 +165,17 @@ impl Hashes {
         let present: HashSet<_> = tensors.iter().map(|tensor| tensor.name()).collect();
         let missing = self.tensors.keys().filter(|name| !present.contains(name.as_str()));
         problems.extend(missing.map(|name| format!("tensor `{name}` is missing")));
-        problems.par_extend(tensors.into_par_iter().filter_map(|tensor| match self.tensors.get(tensor.name()) {
-            Some(hash) => (hash != tensor.digest()).then(|| changed(tensor)),
-            None => Some(format!("{tensor} is not in {}", Manifest::NAME)),
-        }));
+        for step in in_steps(tensors.into_iter()) {
+            problems.par_extend(step.into_par_iter().filter_map(|tensor| {
+                // The verdict is remembered, so whoever checks the numbers next need not read the pages again.
+                let _ = tensor.check_finite();
+                match self.tensors.get(tensor.name()) {
+                    Some(hash) => (hash != tensor.digest()).then(|| changed(tensor)),
+                    None => Some(format!("{tensor} is not in {}", Manifest::NAME)),
+                }
+            }));
+            checkpoint.release_pages();
+        }
         problems
     }
 }

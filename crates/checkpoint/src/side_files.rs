@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::checkpoint::INDEX;
+use crate::checkpoint::{INDEX, SINGLE_SHARD};
 use crate::dialect::modelopt;
 use crate::manifest::Manifest;
 use crate::{Checkpoint, ConfigFile};
@@ -44,9 +44,18 @@ pub fn side_files(checkpoint: &Checkpoint) -> Result<(Vec<String>, Vec<String>)>
     };
     names.retain(|name| !rewritten(name));
     names.sort();
-    Ok(names
-        .into_iter()
-        .partition(|name| !name.ends_with('/') && !OTHER_WEIGHTS.iter().any(|ending| name.ends_with(ending))))
+    let folder = checkpoint.folder.canonicalize()?;
+    let is_other_weights = |name: &str| OTHER_WEIGHTS.iter().any(|ending| name.ends_with(ending));
+    Ok(names.into_iter().partition(|name| !is_other_weights(name) && is_file_of_a_model(&folder, name)))
+}
+
+/// A link may lead into the Hub's cache or another model's folder. Any other could put a private file in an output.
+fn is_file_of_a_model(folder: &Path, name: &str) -> bool {
+    let holds_a_model = |place: &Path| {
+        place.ends_with("blobs") || ["tokenizer.json", INDEX, SINGLE_SHARD].iter().any(|own| place.join(own).exists())
+    };
+    let real = folder.join(name).canonicalize();
+    real.is_ok_and(|real| real.is_file() && (real.starts_with(folder) || real.parent().is_some_and(holds_a_model)))
 }
 
 fn walk(folder: &Path, prefix: &str, depth: usize, names: &mut Vec<String>) -> Result<()> {

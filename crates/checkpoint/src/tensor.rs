@@ -54,6 +54,29 @@ pub struct Tensor {
     first_non_finite: OnceLock<Option<usize>>,
 }
 
+/// The error for a tensor that no job can use, however often it tries.
+#[derive(Debug)]
+pub struct NotFinite(String);
+
+impl std::fmt::Display for NotFinite {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}; repair the checkpoint or download it again", self.0)
+    }
+}
+
+/// Tensors in runs that keep every thread busy, so that a reader of all of them can release pages in between.
+pub fn in_steps<'a>(tensors: impl Iterator<Item = &'a Arc<Tensor>>) -> impl Iterator<Item = Vec<&'a Arc<Tensor>>> {
+    let (mut tensors, enough) = (tensors.peekable(), 16 * TASK * rayon::current_num_threads());
+    std::iter::from_fn(move || {
+        let (mut step, mut bytes) = (Vec::new(), 0);
+        while let Some(tensor) = tensors.next_if(|_| bytes < enough) {
+            bytes += tensor.bytes.len();
+            step.push(tensor);
+        }
+        Some(step).filter(|step| !step.is_empty())
+    })
+}
+
 /// The first 128 bits of the BLAKE3 hash, in hexadecimal.
 pub fn digest(bytes: &[u8]) -> String {
     let mut hasher = blake3::Hasher::new();
@@ -160,7 +183,7 @@ impl Tensor {
             tasks.find_map_first(|(task, bytes)| Some(task * TASK / scalar.size() + scalar.first_non_finite(bytes)?))
         };
         if let Some(index) = remember(&self.first_non_finite, scan) {
-            bail!("{self} holds a NaN or an infinity at index {index}; repair the checkpoint or download it again");
+            bail!(NotFinite(format!("{self} holds a NaN or an infinity at index {index}")));
         }
         Ok(())
     }

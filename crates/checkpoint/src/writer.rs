@@ -11,6 +11,7 @@ use rayon::prelude::*;
 
 use crate::checkpoint::INDEX;
 use crate::manifest::Hashes;
+use crate::mapping::Mapping;
 use crate::{ShardPlan, Tensor, digest};
 
 /// Fills planned shards, in any order and from any thread.
@@ -72,6 +73,11 @@ impl Writer {
     pub fn write_file(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         self.file_hashes.insert(name.into(), digest(bytes));
         write_synced(&self.folder.join(name), bytes)
+    }
+
+    /// Does the same with the contents of another file, of any size.
+    pub fn copy_file(&mut self, name: &str, from: &Path) -> Result<()> {
+        self.write_file(name, Mapping::open(from)?.as_ref())
     }
 
     /// Waits until the tensors written so far are on the disk. Writing may go on meanwhile.

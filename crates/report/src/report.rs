@@ -200,6 +200,8 @@ pub struct Layer {
     pub predicted_kl: Option<f64>,
     /// The KL of the source with this part alone taken from the candidate. A reference file cannot give it.
     pub observed_kl: Option<f64>,
+    /// Its matrices that fell back to a plain scale search, if the candidate's manifest records its calibration.
+    pub failed_factorizations: Option<usize>,
     /// Its weights.
     pub units: Vec<UnitDrift>,
     /// Where its tokens went, if it has routed experts.

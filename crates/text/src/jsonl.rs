@@ -2,10 +2,10 @@
 
 use std::io::Read;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use crate::passage::Passage;
-use crate::text_blocks::TextBlocks;
+use crate::text_blocks::{MAX_PASSAGE_BYTES, TextBlocks};
 
 /// The passages of a JSONL file.
 pub struct JsonLines<R> {
@@ -28,6 +28,8 @@ impl<R: Read> JsonLines<R> {
             if let Some(part) = self.block[self.used..].split_inclusive('\n').next() {
                 line += part;
                 self.used += part.len();
+                let (number, limit) = (self.line_number + 1, MAX_PASSAGE_BYTES >> 20);
+                ensure!(line.len() <= MAX_PASSAGE_BYTES, "line {number} is over {limit} MiB; split it into records");
             } else if let Some(block) = self.blocks.next_block()? {
                 (self.block, self.used) = (block, 0);
             } else {

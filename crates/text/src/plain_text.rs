@@ -2,11 +2,11 @@
 
 use std::io::Read;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::Tokenizer;
 use crate::passage::Passage;
-use crate::text_blocks::TextBlocks;
+use crate::text_blocks::{MAX_PASSAGE_BYTES, TextBlocks};
 
 /// How far on each side of a cut the tokenizer is consulted, in bytes. It exceeds the length of any special token.
 const MARGIN: usize = 256;
@@ -38,6 +38,11 @@ impl<'a, R: Read> PlainText<'a, R> {
             if let Some(passage) = self.cut_after(block_start)? {
                 return Ok(Some(passage));
             }
+            let limit = MAX_PASSAGE_BYTES >> 20;
+            ensure!(
+                self.pending.len() <= MAX_PASSAGE_BYTES,
+                "it has {limit} MiB without the end of a word; is it text?"
+            );
         }
         let text = std::mem::take(&mut self.pending);
         Ok((!text.is_empty()).then_some(Passage::Text { text, context_tokens: self.context_tokens }))

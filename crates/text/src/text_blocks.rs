@@ -1,13 +1,15 @@
-//! The one place where a file's bytes become text: UTF-8 with no byte order mark and `\n` line ends.
+//! Turns a file's bytes into text: UTF-8 with no byte order mark and `\n` line ends.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use latentq_checkpoint::read_text;
 
 /// Small enough that a short read is still shared among threads.
 const BLOCK_BYTES: u64 = 32 * 1024;
+/// The most text that is tokenized in one piece, which takes many times its size.
+pub const MAX_PASSAGE_BYTES: usize = 16 << 20;
 
 /// Reads text a block at a time, so that a large file costs only as much as is used of it.
 pub struct TextBlocks<R> {
@@ -46,7 +48,7 @@ impl<R: Read> TextBlocks<R> {
             text = text.strip_suffix('\r').unwrap_or(text);
         }
         self.held_back = bytes[text.len()..].to_vec();
-        let block = with_unix_line_ends(if at_start { without_bom(text) } else { text });
+        let block = with_unix_line_ends(text.strip_prefix('\u{feff}').filter(|_| at_start).unwrap_or(text));
         self.line += block.matches('\n').count();
         Ok(Some(block))
     }
@@ -54,16 +56,7 @@ impl<R: Read> TextBlocks<R> {
 
 /// All the text of a small file.
 pub fn read_whole(path: &Path) -> Result<String> {
-    let read = || -> Result<String> {
-        let mut blocks = TextBlocks::new(File::open(path)?);
-        std::iter::from_fn(|| blocks.next_block().transpose()).collect()
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
-}
-
-/// Drops the byte order mark that Windows editors put first.
-pub fn without_bom(text: &str) -> &str {
-    text.strip_prefix('\u{feff}').unwrap_or(text)
+    Ok(with_unix_line_ends(&read_text(path)?))
 }
 
 /// Python's universal newlines.

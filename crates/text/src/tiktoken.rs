@@ -26,6 +26,9 @@ pub const SPLIT_PATTERN: &str = concat!(
 /// How many ids for special tokens follow the ranks.
 const SPECIAL_IDS: u32 = 256;
 
+/// Finding a token's merge takes time in the square of its length.
+const MAX_TOKEN_BYTES: usize = 1024;
+
 /// A `tokenizer.json` in the engine's own format, which loads without a conversion pass.
 #[derive(Serialize)]
 struct TokenizerFile<'a> {
@@ -48,6 +51,9 @@ struct Bpe<'a> {
 /// The spelling of each rank, and the two ranks of each merge.
 fn spellings_and_merges(ranks_file: &str) -> Result<(Vec<String>, Vec<[usize; 2]>)> {
     let tokens = parse_ranks(ranks_file)?;
+    if let Some(rank) = tokens.iter().position(|token| token.len() > MAX_TOKEN_BYTES) {
+        bail!("the token of rank {rank} is over the limit of {MAX_TOKEN_BYTES} bytes");
+    }
     let ranks: HashMap<&[u8], usize> = tokens.iter().map(Vec::as_slice).zip(0..).collect();
     ensure!(ranks.len() == tokens.len(), "a token is listed twice");
     if let Some(byte) = (0..=u8::MAX).find(|byte| !ranks.contains_key(&[*byte][..])) {

@@ -3,13 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use latentq_checkpoint::gguf;
+use latentq_checkpoint::{gguf, read_text};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
 use crate::chat_template::{ChatTemplate, render_without_template};
-use crate::text_blocks::without_bom;
 use crate::tiktoken;
 use crate::tokenizer_config::TokenizerConfig;
 
@@ -60,8 +59,7 @@ impl Tokenizer {
         }
         let path = &vocabulary_file(folder)?;
         let config = TokenizerConfig::read(folder)?;
-        let contents = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let vocabulary = without_bom(&contents);
+        let vocabulary = &read_text(path)?;
         let engine = if !path.ends_with(tiktoken::FILE) {
             tokenizers::from_str(vocabulary).map_err(|error| anyhow!(error))
         } else {
@@ -71,7 +69,7 @@ impl Tokenizer {
             engine: engine.with_context(|| {
                 format!("cannot load {}; if it is damaged, copy it again from the original model", path.display())
             })?,
-            fingerprint: blake3::hash(contents.as_bytes()).to_hex().to_string(),
+            fingerprint: blake3::hash(vocabulary.as_bytes()).to_hex().to_string(),
             chat_template: ChatTemplate::find(folder, &config)?,
         })
     }
@@ -87,6 +85,11 @@ impl Tokenizer {
     /// The text of `ids`, special tokens included. Unknown ids are skipped, and a partial character becomes U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.engine.decode(ids, &DecodeOptions::keep_specials()).map_err(|error| anyhow!("cannot decode: {error}"))
+    }
+
+    /// Decodes ids one by one, as the continuation of `prompt`.
+    pub fn text_stream(&self, prompt: &[u32]) -> TextStream {
+        TextStream(self.engine.decode_stream(prompt.to_vec(), DecodeOptions::keep_specials()))
     }
 
     /// The BLAKE3 hash of the vocabulary file, in hexadecimal.
@@ -114,6 +117,16 @@ impl Tokenizer {
             Some(template) => template.render(messages, tools, add_generation_prompt),
             None => render_without_template(messages, tools, add_generation_prompt),
         }
+    }
+}
+
+/// Text as a model generates it.
+pub struct TextStream(tokenizers::DecodeStream);
+
+impl TextStream {
+    /// The text that `id` adds. It is empty while a character is incomplete.
+    pub fn push(&mut self, id: u32) -> Result<String> {
+        Ok(self.0.step(&[id]).map_err(|error| anyhow!("cannot decode: {error}"))?.unwrap_or_default())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use latentq_checkpoint::manifest::Manifest;
 use latentq_model::{Model, Role};
-use latentq_report::{Layer, Routing};
+use latentq_report::{Layer, Routing, UnitDrift};
 
 use super::profile::Profile;
 use super::{trace, weights};
@@ -28,7 +28,8 @@ pub fn compare(profiles: [&Profile; 2], candidate: &Model, damage: Option<&[f64]
         let choices = manifest.iter().flat_map(|manifest| &manifest.plan);
         let choices = choices.filter(|choice| units.iter().any(|unit| unit.unit == choice.unit));
         let experts = units.iter().find(|unit| unit.role == Role::Experts.to_string());
-        let coverage = manifest.as_ref().and_then(|manifest| manifest.calibration.as_ref()?.units.get(&experts?.unit));
+        let coverage_of = |unit: &UnitDrift| manifest.as_ref()?.calibration.as_ref()?.units.get(&unit.unit);
+        let (coverage, solved) = (experts.and_then(coverage_of), units.iter().filter_map(coverage_of));
         let traces = profiles.map(|profile| &profile.traces[part]);
         let routing = sublayers.iter().find_map(|sublayer| trace::routing(traces, &sublayer.block));
         let unreached_experts = coverage.map(|coverage| coverage.unreached_experts.clone());
@@ -39,6 +40,7 @@ pub fn compare(profiles: [&Profile; 2], candidate: &Model, damage: Option<&[f64]
             hidden_error: trace::hidden_error(traces),
             predicted_kl: choices.filter_map(|choice| choice.predicted_kl).reduce(|a, b| a + b),
             observed_kl: damage.map(|damage| damage[part]),
+            failed_factorizations: solved.map(|unit| unit.failed_factorizations).reduce(|a, b| a + b),
             routing: routing.map(|routing| Routing { unreached_experts, ..routing }),
             units,
         }

@@ -40,6 +40,9 @@ pub fn check(report: &Report, limits: &Limits) -> Vec<Check> {
     let unreached = routings().filter_map(|(_, routing)| Some(routing.unreached_experts.as_ref()?.len() as f64));
     let unreached = unreached.reduce(|a, b| a + b).map(one).unwrap_or_default();
     hold("max-unreached-experts", limits.max_unreached_experts.map(f64::from), Check::at_most, unreached);
+    let fallbacks = report.layers.iter().filter_map(|layer| Some(layer.failed_factorizations? as f64));
+    let fallbacks = fallbacks.reduce(|a, b| a + b).map(one).unwrap_or_default();
+    hold("max-failed-factorizations", limits.max_failed_factorizations.map(f64::from), Check::at_most, fallbacks);
     let with = |status| report.probes.iter().filter(move |probe| probe.status == status);
     let failed: Vec<_> = with(ProbeStatus::Failed).map(|probe| probe.name.as_str()).collect();
     let is_informed = with(ProbeStatus::Uninformative).count() < report.probes.len();

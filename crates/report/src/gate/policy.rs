@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use latentq_calibration::DEFAULT_POLICY;
-use latentq_checkpoint::read_text;
+use latentq_checkpoint::read_toml_text;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
@@ -51,6 +51,8 @@ pub struct Limits {
     pub min_routing_agreement: Option<f64>,
     /// The most experts that calibration may have missed.
     pub max_unreached_experts: Option<u32>,
+    /// The most matrices that may have fallen back to a plain scale search.
+    pub max_failed_factorizations: Option<u32>,
     /// The most probes that may fail.
     pub max_failed_probes: Option<u32>,
     /// The largest size of the weight files.
@@ -105,6 +107,6 @@ impl Policy {
 
     /// Reads a TOML file.
     pub fn read(path: &Path) -> Result<Self> {
-        toml::from_str(&read_text(path)?).with_context(|| format!("{} is not a valid policy", path.display()))
+        toml::from_str(&read_toml_text(path)?).with_context(|| format!("{} is not a valid policy", path.display()))
     }
 }

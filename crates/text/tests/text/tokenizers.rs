@@ -27,6 +27,16 @@ fn ids_and_decoded_text_equal_the_reference() {
 }
 
 #[test]
+fn streamed_text_is_the_decoded_text_and_never_half_a_character() {
+    for (tokenizer, text) in STYLES.map(open).iter().zip(std::iter::repeat("Say: naïve 鯨 🦀 done")) {
+        let ids = tokenizer.encode(text).unwrap();
+        let mut stream = tokenizer.text_stream(&ids[..1]);
+        let rest: String = ids[1..].iter().map(|&id| stream.push(id).unwrap()).collect();
+        assert_eq!(tokenizer.decode(&ids[..1]).unwrap() + &rest, text);
+    }
+}
+
+#[test]
 fn the_fingerprint_is_the_hash_of_the_vocabulary_file() {
     for (style, file) in [("qwen", "tokenizer.json"), ("kimi", "tiktoken.model")] {
         let hash = blake3::hash(&fs::read(fixture(style).join(file)).unwrap());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use latentq_calibration::{PROBES, REFUSAL_OPENINGS};
-use latentq_checkpoint::read_text;
+use latentq_checkpoint::read_toml_text;
 use latentq_report::ProbeKind;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -84,7 +84,7 @@ impl ProbeFile {
         let mut all = Self::default();
         for path in paths {
             let invalid = || format!("{} is not a valid probe file", path.display());
-            let file = Self::parse(&read_text(path)?).with_context(invalid)?;
+            let file = Self::parse(&read_toml_text(path)?).with_context(invalid)?;
             all.probe.extend(file.probe);
             all.needle.extend(file.needle);
         }
