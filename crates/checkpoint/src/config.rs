@@ -147,7 +147,10 @@ impl<'a> Config<'a> {
     /// An error that names the file, the key and its value.
     pub fn error(&self, key: &str, problem: impl Display) -> Error {
         let (name, value) = match self.entry(key) {
-            Some((name, value)) => (name, Cow::from(value.to_string().chars().take(80).collect::<String>())),
+            Some((name, value)) => {
+                let written = value[BARE_FLOAT].as_str().map_or_else(|| value.to_string(), String::from);
+                (name, Cow::from(written.chars().take(80).collect::<String>()))
+            }
             None => (key.split('|').next().unwrap_or(key), "missing".into()),
         };
         anyhow!("`{}{name}` in {} is {value}: {problem}", self.prefix, self.path.display())

@@ -27,10 +27,13 @@ struct Entry {
     data_offsets: [usize; 2],
 }
 
+/// Each tensor with the range of its bytes.
+type Places = Vec<(Spec, Range<usize>)>;
+
 struct Entries;
 
 impl<'de> Visitor<'de> for Entries {
-    type Value = Vec<(Spec, Range<usize>)>;
+    type Value = Places;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("an object of tensors")
@@ -58,7 +61,7 @@ fn fills(spec: &Spec, bytes: Option<usize>) -> bool {
 }
 
 /// Where a file's data starts, and each tensor with its place in the file, in the order of the data.
-pub fn parse(file: &[u8]) -> Result<(usize, Vec<(Spec, Range<usize>)>)> {
+pub fn parse(file: &[u8]) -> Result<(usize, Places)> {
     let (length, rest) = file.split_first_chunk::<PREFIX>().context("it has no header")?;
     let length = u64::from_le_bytes(*length);
     ensure!(length <= MAX_BYTES, "its header claims {length} bytes, and the limit is {MAX_BYTES}");
