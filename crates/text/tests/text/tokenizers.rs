@@ -28,7 +28,8 @@ fn ids_and_decoded_text_equal_the_reference() {
 
 #[test]
 fn streamed_text_is_the_decoded_text_and_never_half_a_character() {
-    for (tokenizer, text) in STYLES.map(open).iter().zip(std::iter::repeat("Say: naïve 鯨 🦀 done")) {
+    let text = "Say: naïve 鯨 🦀 done";
+    for tokenizer in ["qwen", "kimi"].map(open) {
         let ids = tokenizer.encode(text).unwrap();
         let mut stream = tokenizer.text_stream(&ids[..1]);
         let rest: String = ids[1..].iter().map(|&id| stream.push(id).unwrap()).collect();
