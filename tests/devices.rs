@@ -3,7 +3,7 @@
 #[path = "cli/support.rs"]
 mod support;
 
-use latentq::{Device, DeviceChoice, Precision};
+use latentq::{Cache, Decoder, Device, DeviceChoice, Model, Precision};
 use libtest_mimic::{Arguments, Trial};
 use support::{QUICK, Scratch, distance, fixture, fixtures, number, read_tensors};
 
@@ -45,12 +45,71 @@ fn a_budget_is_met(name: &str, device: &str) {
     assert_eq!(scratch.json(&format!("validate out --device {device}"))["ok"], true);
 }
 
+/// Every way to continue a sequence, from packed weights, against one pass over decoded ones.
+fn caches_change_nothing(name: &str, device: &str) {
+    let scratch = Scratch::with(name);
+    let tokens = read_tensors(&fixture(name).with_extension("expected.safetensors"))["input_ids"].integers();
+    let tokens = Vec::from_iter(tokens.into_iter().cycle().take(150));
+    scratch.json("quantize model -o packed --uniform --format int4 --method nearest");
+    let expected = scratch.logits("packed", &tokens, &format!("--device {device}"));
+    let (width, expected, tokens) =
+        (expected.shape[1], expected.floats(), Vec::from_iter(tokens.iter().map(|&id| id as u32)));
+    let (model, device) = (
+        Model::open(&scratch.path("packed")).unwrap(),
+        Device::open(device.parse().unwrap(), Precision::Exact).unwrap(),
+    );
+    let check = |what: &str, found: &[f32], first: usize| {
+        let worst = distance(found, &expected[first * width..][..found.len()], width);
+        assert!(worst < 1e-4, "{what} is {worst} from one pass");
+    };
+
+    let mut decoder = Decoder::new(&model, device.clone()).unwrap();
+    for chunk in [1, 2, 7, 70, 150] {
+        decoder.chunk = chunk;
+        check(&format!("a chunk of {chunk}"), &decoder.logits(&tokens, &mut Cache::default()).unwrap(), 0);
+    }
+    let after = |length: usize| {
+        let mut cache = Cache::default();
+        decoder.logits(&tokens[..length], &mut cache).unwrap();
+        cache
+    };
+    let lengths = [40, 0, 3, 97];
+    let mut caches = lengths.map(after);
+    for step in 0..5 {
+        let found = decoder.step(&lengths.map(|length| tokens[length + step]), &mut caches).unwrap();
+        found.chunks(width).zip(lengths).for_each(|(row, length)| check("a batch", row, length + step));
+    }
+    let mut original = after(33);
+    let mut snapshot = original.fork(&device, 33).unwrap();
+    decoder.logits(&tokens[100..], &mut original).unwrap();
+    check("a restored prefix", &decoder.logits(&tokens[33..], &mut snapshot).unwrap(), 33);
+    if original.can_rewind() {
+        check(
+            "a shortened prefix",
+            &decoder.logits(&tokens[20..], &mut original.fork(&device, 20).unwrap()).unwrap(),
+            20,
+        );
+    }
+
+    // Rounding may change a close choice of experts, so a few rows may be far off.
+    let fast = Decoder::new(&model, device.at(Precision::Fast)).unwrap();
+    let mut cache = Cache::default();
+    let parts = [&tokens[..70], &tokens[70..140]].into_iter().chain(tokens[140..].chunks(1));
+    let found: Vec<_> = parts.flat_map(|part| fast.logits(part, &mut cache).unwrap()).collect();
+    let is_near = |(found, expected): (&[f32], &[f32])| distance(found, expected, width) < 0.05;
+    let near: Vec<_> = found.chunks(width).zip(expected.chunks(width)).map(is_near).collect();
+    for part in [&near[..70], &near[70..140], &near[140..]] {
+        assert!(2 * part.iter().filter(|&&is_near| is_near).count() > part.len(), "fast logits are far off: {near:?}");
+    }
+}
+
 fn main() {
     let (has_gpu, mut trials) = (Device::open(DeviceChoice::Cuda(0), Precision::Exact).is_ok(), Vec::new());
-    let checks: [(&str, Check); 3] = [
+    let checks: [(&str, Check); 4] = [
         ("logits_match_the_reference", logits_match_the_reference),
         ("calibration_beats_nearest", calibration_beats_nearest),
         ("a_budget_is_met", a_budget_is_met),
+        ("caches_change_nothing", caches_change_nothing),
     ];
     for (device, present) in [("cpu", true), ("cuda", has_gpu)] {
         for (name, (check_name, check)) in

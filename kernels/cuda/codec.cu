@@ -1,7 +1,5 @@
 // Stored numbers to floats and back.
 
-enum Scalar { F32, F16, BF16, E4M3, E8M0 };
-
 struct Element {
     Grid grid;
     u32 bits, is_integer;
@@ -24,17 +22,6 @@ struct Element {
         return binades + steps + ((value < 0.0f) << (bits - 1));
     }
 };
-
-INLINE float read_scalar(u32 scalar, const u8* bytes, i64 index) {
-    float value;
-    switch (scalar) {
-        case F32: return ((const float*)bytes)[index];
-        case F16: asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(((const u16*)bytes)[index])); return value;
-        case BF16: return __uint_as_float((u32)((const u16*)bytes)[index] << 16);
-        case E4M3: return Element{{-448.0f, 448.0f, 0.015625f, 3}, 8, 0}.decode(bytes[index]);
-        default: return __uint_as_float(bytes[index] ? bytes[index] << 23 : 0x00400000);
-    }
-}
 
 // A run of weights within the uploaded bytes. With no `block` it is plain numbers, at `scalars`.
 struct Piece {
@@ -81,18 +68,4 @@ KERNEL round_activations(View x, const float* divisors, Grid elements, Grid scal
     const float step = scales.snap(amax / elements.max * divisors[line]) / divisors[line];
     EACH_OF_FOUR four.at[i] = step > 0.0f ? elements.snap(four.at[i] / step) * step : 0.0f;
     x.store(x.row(matrix, row), column, four);
-}
-
-// Dense BF16 rows for the tensor cores. `x` has as many rows as the result; `picks`, if given, say where they are.
-KERNEL narrow(u16* out, View x, const u32* picks, const float* factors) {
-    TAKE_FOUR(x);
-    Four four = x.load(x.row(matrix, picks ? picks[line] : row), column);
-    if (factors) EACH_OF_FOUR four.at[i] *= factors[line];
-    const u32 pairs[2] = {to_bf16_pair(four.at[0], four.at[1]), to_bf16_pair(four.at[2], four.at[3])};
-    out += (i64)line * x.shape[2] + column;
-    if (x.shape[2] % 4 == 0) {
-        *(uint2*)out = make_uint2(pairs[0], pairs[1]);
-        return;
-    }
-    EACH_OF_FOUR if (column + i < x.shape[2]) out[i] = pairs[i / 2] >> (i % 2 * 16);
 }

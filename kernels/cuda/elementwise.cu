@@ -38,18 +38,6 @@ KERNEL activate(View out, View gates, View ups, int activation, float gate_cap, 
     out.store(out.row(matrix, row), column, up);
 }
 
-KERNEL convolve(View out, View x, View taps) {
-    TAKE_FOUR(out);
-    const int span = taps.shape[1] - 1;
-    Four sum = taps.load(taps.row(0, 0), column);
-    for (int age = min(span - 1, row); age >= 0; age--) {
-        const Four input = x.load(x.row(matrix, row - age), column), tap = taps.load(taps.row(0, span - age), column);
-        EACH_OF_FOUR sum.at[i] = fmaf(input.at[i], tap.at[i], sum.at[i]);
-    }
-    EACH_OF_FOUR sum.at[i] *= sigmoid(sum.at[i]);
-    out.store(out.row(matrix, row), column, sum);
-}
-
 KERNEL rotate(View first, View second, View cosines, View sines) {
     TAKE_FOUR(first);
     const int position = matrix % cosines.shape[1];
@@ -70,17 +58,14 @@ KERNEL gather(View out, View x, const u32* rows, const u32* columns, const float
     const int width = out.shape[2];
     Four values;
     if (!columns) values = x.load(source, column);
-    else EACH_OF_FOUR values.at[i] = source[columns[(i64)matrix * width + min(column + i, width - 1)] * x.strides[2]];
+    else EACH_OF_FOUR values.at[i] = x.get(source, columns[(i64)matrix * width + min(column + i, width - 1)]);
     EACH_OF_FOUR values.at[i] *= factor;
     out.store(out.row(matrix, row), column, values);
 }
 
-KERNEL combine(View out, View x, const u32* picks, const float* weights, int per_row) {
-    TAKE_FOUR(out);
-    Four sum = {};
-    for (i64 at = (i64)row * per_row; at < (i64)(row + 1) * per_row; at++) {
-        const Four values = x.load(x.row(0, picks[at]), column);
-        EACH_OF_FOUR sum.at[i] = fmaf(values.at[i], weights[at], sum.at[i]);
-    }
-    out.store(out.row(matrix, row), column, sum);
+// Each matrix of `x` goes to its own sequence's view.
+KERNEL scatter(BATCH targets, View x) {
+    TAKE_FOUR(x);
+    const View out = targets[matrix];
+    out.store(out.row(0, row), column, x.load(x.row(matrix, row), column));
 }

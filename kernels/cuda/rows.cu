@@ -17,19 +17,6 @@ INLINE float inverse_rms(const View& x, const float* row, float epsilon) {
     return 1.0f / sqrtf(dot(x, row, x, row) / x.shape[2] + epsilon);
 }
 
-// The largest value of a row and the first place where it stands.
-INLINE float warp_argmax(const float* row, int width, int& place) {
-    float top = -INFINITE;
-    place = 0x7fffffff;
-    for (int column = threadIdx.x; column < width; column += 32) {
-        if (row[column] > top) top = row[column], place = column;
-    }
-    const float overall = warp_max(top);
-    place = __reduce_min_sync(~0u, top == overall ? place : 0x7fffffff);
-    if (place >= width) place = 0;
-    return overall;
-}
-
 KERNEL normalize(View out, View x, View weight, float epsilon) {
     TAKE_ROW(x);
     const float *values = x.line(line), *weights = weight.line(line), factor = inverse_rms(x, values, epsilon);
@@ -134,55 +121,26 @@ KERNEL compare(Divergence* out, View first, View second, const u32* targets) {
     if (lane == 0) out[line] = result;
 }
 
-struct Selection {
-    u32 softmax, renormalize, per_token, groups, kept_groups;
-    float scale;
-};
-
-// Shared memory holds, for each warp, a rank for every expert and then for every group.
-KERNEL route(u32* experts, float* weights, View logits, const float* bias, Selection rule) {
-    extern __shared__ float shared[];
-    TAKE_ROW(logits);
-    const float* values = logits.line(line);
-    float *ranks = shared + threadIdx.y * (width + rule.groups), *group_ranks = ranks + width, total = 0.0f;
-    int place;
-    const float top = warp_argmax(values, width, place);
-    for (int expert = lane; expert < width; expert += 32) total += expf(values[expert] - top);
-    total = warp_sum(total);
-    const auto score = [&](int expert) { return rule.softmax ? expf(values[expert] - top) / total : sigmoid(values[expert]); };
-    for (int expert = lane; expert < width; expert += 32) ranks[expert] = score(expert) + (bias ? bias[expert] : 0.0f);
-    __syncwarp();
-    const auto take_best = [&](float* list, int count) {
-        warp_argmax(list, count, place);
-        __syncwarp();
-        if (lane == 0) list[place] = -INFINITE;
-        __syncwarp();
+// A block takes a row, since a vocabulary is long. A row that is not finite gets no place.
+KERNEL __launch_bounds__(1024) find_largest(u32* out, View x) {
+    __shared__ float tops[32];
+    __shared__ u32 places[32];
+    const float* values = x.line(blockIdx.x);
+    float top = -INFINITE, poison = 0.0f;
+    u32 place = ~0u;
+#pragma unroll 8
+    for (int column = threadIdx.y * 32 + threadIdx.x; column < x.shape[2]; column += 1024) {
+        poison += values[column] * 0.0f;
+        if (values[column] > top) top = values[column], place = column;
+    }
+    const auto join = [&] {
+        const float overall = warp_max(top);
+        place = __reduce_min_sync(~0u, top == overall ? place : ~0u), top = overall;
     };
-
-    if (rule.kept_groups < rule.groups) {
-        const int size = width / rule.groups;
-        for (int group = lane; group < rule.groups; group += 32) {
-            float first = -INFINITE, second = -INFINITE;
-            for (int at = group * size; at < (group + 1) * size; at++) {
-                second = fmaxf(second, fminf(first, ranks[at])), first = fmaxf(first, ranks[at]);
-            }
-            group_ranks[group] = size > 1 ? first + second : first;
-        }
-        __syncwarp();
-        for (int kept = 0; kept < rule.kept_groups; kept++) take_best(group_ranks, rule.groups);
-        for (int expert = lane; expert < width; expert += 32) {
-            if (group_ranks[expert / size] != -INFINITE) ranks[expert] = -INFINITE;
-        }
-        __syncwarp();
-    }
-
-    experts += (i64)line * rule.per_token, weights += (i64)line * rule.per_token;
-    float chosen = 0.0f;
-    for (int pick = 0; pick < rule.per_token; pick++) {
-        take_best(ranks, width);
-        chosen += score(place);
-        if (lane == pick % 32) experts[pick] = place;
-    }
-    const float factor = rule.scale / (rule.renormalize ? chosen + 1e-20f : 1.0f);
-    for (int pick = lane; pick < rule.per_token; pick += 32) weights[pick] = score(experts[pick]) * factor;
+    join();
+    tops[threadIdx.y] = top, places[threadIdx.y] = place;
+    const bool is_spoiled = __syncthreads_or(poison != 0.0f);
+    top = tops[threadIdx.x], place = places[threadIdx.x];
+    join();
+    if (threadIdx.x + threadIdx.y == 0) out[blockIdx.x] = is_spoiled ? ~0u : place;
 }

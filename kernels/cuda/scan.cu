@@ -1,15 +1,16 @@
-// The chunked scan. Decays are only ever multiplied, never divided, so any rate of forgetting is safe.
+// Recurrences: a scan in chunks, and a single step. Decays are only ever multiplied, so any rate of forgetting is safe.
 
 #define CHUNK 16
-#define EACH_TOKEN(token) _Pragma("unroll") for (int token = 0; token < CHUNK; token++)
+#define KEY_TILES (KEY_WIDTH / 16)
 
-// `strength` has no data when values are written as they are.
+// `strength` has no data when values are written as they are. A launch takes `chunks` chunks from position `start`.
 struct Scan {
     View queries, keys, values, log_decay, strength;
-    int length, chunks;
+    int length, start, chunks;
 
     INLINE int heads() const { return values.shape[1]; }
     INLINE int key_head(int head) const { return head / (heads() / keys.shape[1]); }
+    INLINE int value_tiles() const { return (values.shape[2] + 15) / 16; }
 };
 
 // Near one, `expf` errs to one side, which adds up over thousands of tokens.
@@ -18,38 +19,83 @@ INLINE float decay_of(float logarithm) {
     return logarithm > -0.25f ? 1.0f + expm1f(logarithm) : expf(logarithm);
 }
 
-// How the tokens of a chunk interact, as [token][earlier token].
-struct Mixing {
-    // How much a token's query sees of what was written.
-    float read[CHUNK][CHUNK];
-    // What a token writes, from the values less what the state held for their keys.
-    float write[CHUNK][CHUNK];
+// One thread's share of 16 × 16 values, as the right operand of two products: rows `lane / 4` and eight on.
+struct __align__(16) Tile {
+#if EXACT
+    Four rows[2];
+    INLINE Four get(int half) const { return rows[half]; }
+    INLINE void set(int half, Four values) { rows[half] = values; }
+#else
+    uint2 rows[2];
+    INLINE Four get(int half) const { return from_bf16_pairs(rows[half]); }
+    INLINE void set(int half, Four values) { rows[half] = to_bf16_pairs(values); }
+#endif
 };
 
-// One block of 16 × 16 threads for each chunk and head.
-KERNEL mix_chunks(Mixing* out, Scan scan) {
-    __shared__ float queries[CHUNK][KEY_WIDTH], keys[CHUNK][KEY_WIDTH], decays[CHUNK][KEY_WIDTH];
-    __shared__ float overlaps[CHUNK][CHUNK + 1];
-    const int sequence = blockIdx.x / scan.chunks, position = blockIdx.x % scan.chunks * CHUNK, head = blockIdx.y;
-    const int first = sequence * scan.length + position, count = min(CHUNK, scan.length - position);
-    const int lane = threadIdx.x, own = threadIdx.y, key_head = scan.key_head(head);
-    out += (i64)blockIdx.x * gridDim.y + head;
+template <typename Value>
+INLINE Tile tile_of(int lane, Value value) {
+    Tile tile;
+    EACH(half, 2) {
+        Four four;
+        EACH_OF_FOUR four.at[i] = value(half * 8 + lane / 4, lane % 4 * 2 + i % 2 + i / 2 * 8);
+        tile.set(half, four);
+    }
+    return tile;
+}
 
-#pragma unroll
-    for (int channel = lane; channel < KEY_WIDTH; channel += 16) {
-        const bool present = own < count && channel < scan.keys.shape[2];
-        queries[own][channel] = present ? scan.queries.row(first + own, key_head)[channel] : 0.0f;
-        keys[own][channel] = present ? scan.keys.row(first + own, key_head)[channel] : 0.0f;
-        decays[own][channel] = present ? decay_of(scan.log_decay.row(first + own, head)[channel * scan.log_decay.strides[2]]) : 1.0f;
+// All that one head needs for one chunk, as the tensor cores read it. Tiles of values follow, [value][token].
+struct Chunk {
+    // [token][channel], decayed from the chunk's start.
+    Tile queries[KEY_TILES][32], keys[KEY_TILES][32];
+    // [channel][token], decayed to its end.
+    Tile faded[KEY_TILES][32];
+    // [token][earlier token]: what a query sees of what was written, and what is written of the unexplained values.
+    Tile read[32], write[32];
+    float totals[KEY_WIDTH];
+
+    INLINE Tile* values(int tile) { return (Tile*)(this + 1) + 32 * tile; }
+};
+
+INLINE Chunk* chunk_at(u8* chunks, const Scan& scan, int sequence, int head, int chunk) {
+    const i64 index = ((i64)sequence * scan.heads() + head) * scan.chunks + chunk;
+    return (Chunk*)(chunks + index * (sizeof(Chunk) + scan.value_tiles() * 32 * sizeof(Tile)));
+}
+
+// Does all that does not depend on the state, with a block of 16 × 16 threads for each chunk and head.
+KERNEL __launch_bounds__(256) prepare_chunks(u8* chunks, Scan scan) {
+    __shared__ __align__(16) float queries[CHUNK][KEY_WIDTH + 8], keys[CHUNK][KEY_WIDTH + 8], decays[CHUNK][KEY_WIDTH + 8];
+    __shared__ float overlaps[CHUNK][CHUNK + 1], read[CHUNK][CHUNK + 1], write[CHUNK][CHUNK + 1], strengths[CHUNK];
+    const int head = blockIdx.x % scan.heads(), chunk = blockIdx.x / scan.heads(), sequence = blockIdx.y;
+    const int position = scan.start + chunk * CHUNK, first = sequence * scan.length + position, count = min(CHUNK, scan.length - position);
+    const int lane = threadIdx.x, own = threadIdx.y, thread = own * 16 + lane, key_head = scan.key_head(head);
+    Chunk* out = chunk_at(chunks, scan, sequence, head, chunk);
+
+    EACH(turn, (KEY_WIDTH + 63) / 64) if (const int channel = 64 * turn + 4 * lane; channel < KEY_WIDTH) {
+        Four query = {}, key = {}, decay = {};
+        if (own < count) {
+            const float* logs = scan.log_decay.row(first + own, head);
+            query = scan.queries.load(scan.queries.row(first + own, key_head), channel);
+            key = scan.keys.load(scan.keys.row(first + own, key_head), channel);
+            if (scan.log_decay.shape[2] > 1) decay = scan.log_decay.load(logs, channel);
+            else EACH_OF_FOUR decay.at[i] = scan.log_decay.get(logs, 0);
+        }
+        EACH_OF_FOUR decay.at[i] = decay_of(decay.at[i]);
+        *(Four*)&queries[own][channel] = query, *(Four*)&keys[own][channel] = key, *(Four*)&decays[own][channel] = decay;
+    }
+    if (lane == 0) strengths[own] = scan.strength.data && own < count ? scan.strength.get(scan.strength.row(first + own, head), 0) : 0.0f;
+    for (int tile = thread / 32; tile < scan.value_tiles(); tile += 8) {
+        out->values(tile)[thread % 32] = tile_of(thread % 32, [&](int value, int token) {
+            const bool is_there = token < count && tile * 16 + value < scan.values.shape[2];
+            return is_there ? scan.values.get(scan.values.row(first + token, head), tile * 16 + value) : 0.0f;
+        });
     }
     __syncthreads();
 
     // Each half of a warp follows one key as it fades through the chunk.
-    float faded[KEY_WIDTH / 16] = {}, by_query = 0.0f, by_key = 0.0f;
+    float faded[KEY_TILES] = {}, by_query = 0.0f, by_key = 0.0f;
     for (int token = own & ~1; token < CHUNK; token++) {
         float query_sum = 0.0f, key_sum = 0.0f;
-#pragma unroll
-        for (int at = 0; at < KEY_WIDTH / 16; at++) {
+        EACH(at, KEY_TILES) {
             const float key = keys[token][at * 16 + lane];
             faded[at] = token == own ? key : faded[at] * decays[token][at * 16 + lane];
             query_sum = fmaf(faded[at], queries[token][at * 16 + lane], query_sum), key_sum = fmaf(faded[at], key, key_sum);
@@ -59,17 +105,37 @@ KERNEL mix_chunks(Mixing* out, Scan scan) {
         }
         if (lane == token) by_query = query_sum, by_key = key_sum;
     }
-    out->read[lane][own] = by_query, overlaps[lane][own] = by_key;
+    read[lane][own] = by_query, overlaps[lane][own] = by_key;
     __syncthreads();
 
-    if (own > 0 || !scan.strength.data) return;
-    float column[CHUNK];
-    EACH_TOKEN(token) {
-        float value = token == lane;
-        EACH_TOKEN(earlier) if (earlier < token) value = fmaf(-overlaps[token][earlier], column[earlier], value);
-        column[token] = token < count ? value * *scan.strength.row(first + token, head) : 0.0f;
-        out->write[token][lane] = column[token];
+    if (thread < KEY_WIDTH) {
+        float until_end[CHUNK], since_start = 1.0f;
+        until_end[CHUNK - 1] = 1.0f;
+        EACH(back, CHUNK - 1) until_end[CHUNK - 2 - back] = until_end[CHUNK - 1 - back] * decays[CHUNK - 1 - back][thread];
+        EACH(token, CHUNK) {
+            since_start *= decays[token][thread];
+            decays[token][thread] = keys[token][thread] * until_end[token];
+            queries[token][thread] *= since_start, keys[token][thread] *= since_start;
+        }
+        out->totals[thread] = since_start;
+    } else if (own == CHUNK - 1) {
+        float column[CHUNK];
+        EACH(token, CHUNK) {
+            float value = token == lane;
+            EACH(earlier, token) value = fmaf(-overlaps[token][earlier], column[earlier], value);
+            write[token][lane] = column[token] = value * strengths[token];
+        }
     }
+    __syncthreads();
+
+    const int warp = thread / 32, member = thread % 32;
+    for (int tile = warp; tile < KEY_TILES; tile += 8) {
+        out->queries[tile][member] = tile_of(member, [&](int token, int at) { return queries[token][tile * 16 + at]; });
+        out->keys[tile][member] = tile_of(member, [&](int token, int at) { return keys[token][tile * 16 + at]; });
+        out->faded[tile][member] = tile_of(member, [&](int at, int token) { return decays[token][tile * 16 + at]; });
+    }
+    if (warp == 6) out->read[member] = tile_of(member, [&](int token, int earlier) { return read[token][earlier]; });
+    if (warp == 7) out->write[member] = tile_of(member, [&](int token, int earlier) { return write[token][earlier]; });
 }
 
 INLINE u32 to_tf32(float value) {
@@ -78,113 +144,120 @@ INLINE u32 to_tf32(float value) {
     return bits;
 }
 
-INLINE void mma(Four& sum, const u32* a, const u32* b) {
+INLINE void mma_tf32(Four& sum, const u32* a, const u32* b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sum.at[0]), "+f"(sum.at[1]), "+f"(sum.at[2]), "+f"(sum.at[3])
         : "r"(a[0]), "r"(a[2]), "r"(a[1]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// sum += a · bᵀ, for 16 × 8 tiles in the layout of an mma's result, and 8 × 8 values at `b`.
-// A result can be the next left operand because both operands take the inner dimension in the same shuffled order.
-INLINE void multiply(Four& sum, const Four& a, const float* b, int stride) {
-    const float2 pair = *(const float2*)(b + threadIdx.x / 4 * stride + threadIdx.x % 4 * 2);
-    const u32 b_high[2] = {to_tf32(pair.x), to_tf32(pair.y)};
-    u32 a_high[4], a_low[4];
-    EACH_OF_FOUR a_high[i] = to_tf32(a.at[i]), a_low[i] = to_tf32(a.at[i] - __uint_as_float(a_high[i]));
-    if (!EXACT) return mma(sum, a_high, b_high);
+// sums += a · bᵀ, for 16 × 16 values in the layout of two products' results. So a result can be the next left operand.
+INLINE void multiply(Four* sums, const Four* a, const Tile b) {
+#if EXACT
     // Three products of halves have the accuracy of f32. The mma truncates its sums, so the long one is kept outside.
-    const u32 b_low[2] = {to_tf32(pair.x - __uint_as_float(b_high[0])), to_tf32(pair.y - __uint_as_float(b_high[1]))};
-    Four part = {};
-    mma(part, a_low, b_high), mma(part, a_high, b_low), mma(part, a_high, b_high);
-    EACH_OF_FOUR sum.at[i] += part.at[i];
+    const auto split = [](float value, u32& high, u32& low) { high = to_tf32(value), low = to_tf32(value - __uint_as_float(high)); };
+    EACH(half, 2) EACH(depth, 2) {
+        u32 a_high[4], a_low[4], b_high[2], b_low[2];
+        EACH_OF_FOUR split(a[depth].at[i], a_high[i], a_low[i]);
+        EACH(i, 2) split(b.rows[half].at[2 * depth + i], b_high[i], b_low[i]);
+        Four part = {};
+        mma_tf32(part, a_low, b_high), mma_tf32(part, a_high, b_low), mma_tf32(part, a_high, b_high);
+        EACH_OF_FOUR sums[half].at[i] += part.at[i];
+    }
+#else
+    const uint2 low = to_bf16_pairs(a[0]), high = to_bf16_pairs(a[1]);
+    const u32 left[4] = {low.x, low.y, high.x, high.y};
+    EACH(half, 2) mma_bf16(sums[half], left, b.rows[half].x, b.rows[half].y);
+#endif
 }
 
-// Chunks follow one another, so a block would otherwise wait on memory three times for each.
-INLINE void prefetch_chunk(const Scan& scan, int first, int head, const Mixing* mixing) {
-    const auto prefetch = [](const float* row, int width, int from, int step) {
-        for (int column = 32 * from; column < width; column += 32 * step) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
-    };
-    const int token = first + threadIdx.x % CHUNK, from = threadIdx.y * 2 + threadIdx.x / CHUNK, step = 2 * blockDim.y;
-    prefetch(scan.queries.row(token, scan.key_head(head)), scan.keys.shape[2], from, step);
-    prefetch(scan.keys.row(token, scan.key_head(head)), scan.keys.shape[2], from, step);
-    prefetch(scan.values.row(token, head), scan.values.shape[2], from, step);
-    prefetch(scan.log_decay.row(token, head), scan.log_decay.shape[2], from, step);
-    if (threadIdx.y == 0) prefetch((const float*)mixing, 2 * CHUNK * CHUNK, threadIdx.x, 32);
-}
-
-#define PROBE_STRIDE (KEY_WIDTH + 8)
-#define FADED_STRIDE (CHUNK + 2)
-
-// A block takes one head of one sequence through all chunks. A warp keeps the transposed state of 16 value columns.
-KERNEL __launch_bounds__(256) run_chunks(View out, View states, const Mixing* mixings, Scan scan) {
+// A block takes one head of one sequence through the chunks, of which STAGES fit in shared memory.
+// A warp keeps the transposed state of 16 value columns in its registers.
+KERNEL __launch_bounds__(256) run_chunks(View out, View states, u8* chunks, Scan scan) {
     extern __shared__ Four shared[];
-    // Queries, then keys, decayed from the chunk's start; keys decayed to its end, by channel; its whole decay.
-    float *probes = (float*)shared, *faded = probes + 2 * CHUNK * PROBE_STRIDE, *totals = faded + KEY_WIDTH * FADED_STRIDE;
-    Mixing* mixing = (Mixing*)(totals + KEY_WIDTH);
-    const int sequence = blockIdx.x / scan.heads(), head = blockIdx.x % scan.heads(), key_head = scan.key_head(head);
-    const int thread = threadIdx.y * 32 + threadIdx.x, threads = blockDim.y * 32;
-    const int key_width = scan.keys.shape[2], value_width = scan.values.shape[2];
-    const auto value_of = [&](int i) { return (blockIdx.y * blockDim.y + threadIdx.y) * 16 + threadIdx.x / 4 + i / 2 * 8; };
-    const auto place_of = [&](int tile, int i) { return tile * 8 + threadIdx.x % 4 * 2 + i % 2; };
-#define EACH_KEY_TILE _Pragma("unroll") for (int tile = 0; tile < KEY_WIDTH / 8; tile++)
-#define EACH_HALF(half) _Pragma("unroll") for (int half = 0; half < 2; half++)
-#define IN_STATE (place_of(tile, i) < key_width && value_of(i) < value_width)
-#define IN_CHUNK (place_of(half, i) < count && value_of(i) < value_width)
-
-    Four state[KEY_WIDTH / 8];
-    EACH_KEY_TILE EACH_OF_FOUR state[tile].at[i] = IN_STATE ? states.row(blockIdx.x, place_of(tile, i))[value_of(i)] : 0.0f;
-
-    for (int chunk = 0; chunk < scan.chunks; chunk++) {
-        const int first = sequence * scan.length + chunk * CHUNK, count = min(CHUNK, scan.length - chunk * CHUNK);
-        if (chunk + 3 < scan.chunks) prefetch_chunk(scan, first + 2 * CHUNK, head, mixings + (((i64)sequence * scan.chunks + chunk + 2) * scan.heads() + head));
-        Four written[2], results[2] = {}, held[2] = {};
-        EACH_HALF(half) EACH_OF_FOUR {
-            written[half].at[i] = IN_CHUNK ? scan.values.row(first + place_of(half, i), head)[value_of(i)] : 0.0f;
+    const int parts = (scan.value_tiles() + blockDim.y - 1) / blockDim.y, line = blockIdx.x / parts;
+    const int sequence = line / scan.heads(), head = line % scan.heads(), lane = threadIdx.x;
+    const int key_width = scan.keys.shape[2], value_width = scan.values.shape[2], value_tile = blockIdx.x % parts * blockDim.y + threadIdx.y;
+    const int stage_bytes = sizeof(Chunk) + blockDim.y * 32 * sizeof(Tile);
+    const auto stage_of = [&](int chunk) { return (Chunk*)((u8*)shared + chunk % STAGES * stage_bytes); };
+    const auto fetch = [&](int chunk) {
+        if (chunk < scan.chunks) {
+            Chunk* source = chunk_at(chunks, scan, sequence, head, chunk);
+            const u32 stage = __cvta_generic_to_shared(stage_of(chunk));
+#pragma unroll 4
+            for (int at = 16 * (threadIdx.y * 32 + lane); at < sizeof(Chunk); at += 16 * 32 * blockDim.y) copy_async(stage + at, (u8*)source + at);
+            const u8* values = (u8*)(source->values(min(value_tile, scan.value_tiles() - 1)) + lane);
+            EACH(at, sizeof(Tile) / 16) copy_async(stage + sizeof(Chunk) + (threadIdx.y * 32 + lane) * sizeof(Tile) + 16 * at, values + 16 * at);
         }
+        asm volatile("cp.async.commit_group;");
+    };
+    EACH(chunk, STAGES - 1) fetch(chunk);
+
+    const auto value_of = [&](int i) { return value_tile * 16 + lane / 4 + i / 2 * 8; };
+    const auto place_of = [&](int eighth, int i) { return eighth * 8 + lane % 4 * 2 + i % 2; };
+#define EACH_OF_STATE EACH(eighth, 2 * KEY_TILES) EACH_OF_FOUR if (place_of(eighth, i) < key_width && value_of(i) < value_width)
+    Four state[2 * KEY_TILES] = {};
+    EACH_OF_STATE state[eighth].at[i] = states.row(line, place_of(eighth, i))[value_of(i)];
+
+    for (int index = 0; index < scan.chunks; index++) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
-        const Four* source = (const Four*)(mixings + ((i64)sequence * scan.chunks + chunk) * scan.heads() + head);
-        for (int at = thread; at < (scan.strength.data ? 128 : 64); at += threads) ((Four*)mixing)[at] = source[at];
-        for (int task = thread; task < 2 * KEY_WIDTH; task += threads) {
-            const int channel = task % KEY_WIDTH, is_key = task / KEY_WIDTH, present = channel < key_width ? count : 0;
-            const float* vector = (is_key ? scan.keys.row(first, key_head) : scan.queries.row(first, key_head)) + channel;
-            const float* logs = scan.log_decay.row(first, head) + channel * scan.log_decay.strides[2];
-            const i64 stride = is_key ? scan.keys.strides[0] : scan.queries.strides[0];
-            float values[CHUNK], decays[CHUNK], since_start = 1.0f, until_end = 1.0f;
-            EACH_TOKEN(token) {
-                values[token] = token < present ? vector[token * stride] : 0.0f;
-                decays[token] = token < present ? logs[token * scan.log_decay.strides[0]] : 0.0f;
-            }
-            EACH_TOKEN(token) {
-                decays[token] = decay_of(decays[token]), since_start *= decays[token];
-                probes[(is_key * CHUNK + token) * PROBE_STRIDE + channel] = values[token] * since_start;
-            }
-            if (!is_key) continue;
-            totals[channel] = since_start;
-            EACH_TOKEN(back) {
-                faded[channel * FADED_STRIDE + CHUNK - 1 - back] = values[CHUNK - 1 - back] * until_end;
-                until_end *= decays[CHUNK - 1 - back];
-            }
-        }
-        __syncthreads();
-
-        EACH_KEY_TILE EACH_HALF(half) {
-            multiply(results[half], state[tile], probes + half * 8 * PROBE_STRIDE + tile * 8, PROBE_STRIDE);
-            if (scan.strength.data) multiply(held[half], state[tile], probes + (CHUNK + half * 8) * PROBE_STRIDE + tile * 8, PROBE_STRIDE);
-        }
+        fetch(index + STAGES - 1);
+        Chunk& chunk = *stage_of(index);
+        const Tile values = chunk.values(threadIdx.y)[lane];
+        Four written[2], results[2] = {};
+        EACH(half, 2) EACH_OF_FOUR written[half].at[i] = values.get(i / 2).at[2 * half + i % 2];
         if (scan.strength.data) {
-            EACH_HALF(half) EACH_OF_FOUR held[half].at[i] = written[half].at[i] - held[half].at[i], written[half].at[i] = 0.0f;
-            EACH_HALF(half) EACH_HALF(earlier) {
-                if (earlier <= half) multiply(written[half], held[earlier], &mixing->write[half * 8][earlier * 8], CHUNK);
+            Four held[2] = {};
+            EACH(tile, KEY_TILES) {
+                multiply(held, state + 2 * tile, chunk.keys[tile][lane]);
+                multiply(results, state + 2 * tile, chunk.queries[tile][lane]);
             }
+            EACH(half, 2) EACH_OF_FOUR held[half].at[i] = written[half].at[i] - held[half].at[i], written[half].at[i] = 0.0f;
+            multiply(written, held, chunk.write[lane]);
+        } else {
+            EACH(tile, KEY_TILES) multiply(results, state + 2 * tile, chunk.queries[tile][lane]);
         }
-        EACH_HALF(half) {
-            EACH_HALF(earlier) if (earlier <= half) multiply(results[half], written[earlier], &mixing->read[half * 8][earlier * 8], CHUNK);
-            EACH_OF_FOUR if (IN_CHUNK) out.row(first + place_of(half, i), head)[value_of(i)] = results[half].at[i];
+        multiply(results, written, chunk.read[lane]);
+        EACH(tile, KEY_TILES) {
+            EACH(half, 2) EACH_OF_FOUR state[2 * tile + half].at[i] *= chunk.totals[place_of(2 * tile + half, i)];
+            multiply(state + 2 * tile, written, chunk.faded[tile][lane]);
         }
-        EACH_KEY_TILE {
-            EACH_OF_FOUR state[tile].at[i] *= totals[place_of(tile, i)];
-            EACH_HALF(half) multiply(state[tile], written[half], faded + tile * 8 * FADED_STRIDE + half * 8, FADED_STRIDE);
+        const int position = scan.start + index * CHUNK;
+        EACH(half, 2) EACH_OF_FOUR if (position + place_of(half, i) < scan.length && value_of(i) < value_width) {
+            out.set(out.row(sequence * scan.length + position + place_of(half, i), head), value_of(i), results[half].at[i]);
         }
     }
-    EACH_KEY_TILE EACH_OF_FOUR if (IN_STATE) states.row(blockIdx.x, place_of(tile, i))[value_of(i)] = state[tile].at[i];
+    EACH_OF_STATE states.row(line, place_of(eighth, i))[value_of(i)] = state[eighth].at[i];
+}
+
+// One token of each sequence. A block takes 32 value columns of one head, and a warp every eighth row of them.
+KERNEL __launch_bounds__(256) step(View out, BATCH states, Scan scan) {
+    __shared__ float parts[2][8][32];
+    const int sequence = blockIdx.y / scan.heads(), head = blockIdx.y % scan.heads(), key_width = scan.keys.shape[2];
+    const int column = blockIdx.x * 32 + threadIdx.x, is_there = column < scan.values.shape[2];
+    const View own = states[sequence];
+    const auto total = [&](int turn, float part) {
+        parts[turn][threadIdx.y][threadIdx.x] = part;
+        __syncthreads();
+        float sum = 0.0f;
+        EACH(warp, 8) sum += parts[turn][warp][threadIdx.x];
+        return sum;
+    };
+    float state[KEY_WIDTH / 8] = {}, keys[KEY_WIDTH / 8] = {}, queries[KEY_WIDTH / 8] = {}, held = 0.0f, result = 0.0f;
+#define EACH_OWN_ROW EACH(at, KEY_WIDTH / 8) if (const int row = at * 8 + threadIdx.y; row < key_width && is_there)
+    EACH_OWN_ROW state[at] = own.row(head, row)[column];
+    EACH_OWN_ROW {
+        keys[at] = scan.keys.get(scan.keys.row(sequence, scan.key_head(head)), row);
+        queries[at] = scan.queries.get(scan.queries.row(sequence, scan.key_head(head)), row);
+        state[at] *= decay_of(scan.log_decay.get(scan.log_decay.row(sequence, head), scan.log_decay.shape[2] > 1 ? row : 0));
+        held = fmaf(state[at], keys[at], held);
+    }
+    float written = is_there ? scan.values.get(scan.values.row(sequence, head), column) : 0.0f;
+    if (scan.strength.data) written = scan.strength.get(scan.strength.row(sequence, head), 0) * (written - total(0, held));
+    EACH_OWN_ROW {
+        own.row(head, row)[column] = state[at] = fmaf(keys[at], written, state[at]);
+        result = fmaf(state[at], queries[at], result);
+    }
+    result = total(1, result);
+    if (threadIdx.y == 0 && is_there) out.set(out.row(sequence, head), column, result);
 }

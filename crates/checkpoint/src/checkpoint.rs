@@ -98,6 +98,11 @@ impl Checkpoint {
         self.gguf.as_ref().map(|(file, _)| file)
     }
 
+    /// What differs from a GGUF file's own hashes or from a manifest's, or nothing if there are none to check.
+    pub fn hash_problems(&self, hashes: Option<&crate::manifest::Hashes>) -> Option<Vec<String>> {
+        self.gguf().map(|file| file.hash_problems(|| self.release_pages())).or_else(|| Some(hashes?.problems(self)))
+    }
+
     /// Every tensor, under the name and with the data that its file has.
     pub fn tensors_on_disk(&self) -> impl Iterator<Item = &Arc<Tensor>> {
         self.on_disk.iter().flatten().chain(self.tensors().take_while(|_| self.on_disk.is_none()))

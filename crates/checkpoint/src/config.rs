@@ -38,7 +38,8 @@ impl ConfigFile {
     }
 
     /// Reads a text that came from `path`.
-    pub(crate) fn parse(text: &str, path: &Path) -> Result<Self> {
+    /// Reads the text of one. Messages name `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let values = text.bytes().filter(|byte| b",[{".contains(byte)).count();
         ensure!(values <= MAX_VALUES, "{} is over the limit of {MAX_VALUES} values", path.display());
         let string_or_bare = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#)?;

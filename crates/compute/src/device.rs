@@ -111,6 +111,20 @@ impl Device {
         Self { kind, no_gpu: self.no_gpu.clone() }
     }
 
+    /// The same device, set to pass results between operations in BF16 where that is fast and allowed, or not to.
+    pub fn narrowing(&self, narrows: bool) -> Self {
+        let mut device = self.clone();
+        if let Kind::Cuda(cuda) = &mut device.kind {
+            cuda.narrows = narrows;
+        }
+        device
+    }
+
+    /// Runs many short operations in a row. On a CPU, no thread sleeps between them.
+    pub fn without_pause<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        if self.is_gpu() { work() } else { crate::cpu::with_threads_awake(work) }
+    }
+
     /// The same device, with a [`Backend::working_memory`] of at most `bytes`.
     pub fn limited(&self, bytes: u64) -> Self {
         let mut limited = self.clone();

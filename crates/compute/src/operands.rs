@@ -2,12 +2,26 @@
 
 use std::any::Any;
 
+use latentq_codec::Stored;
+
 use crate::{Shape, View, ViewMut};
 
 /// A stack of `[outputs, inputs]` matrices, in the form that their device multiplies fastest.
 pub struct Weights {
     pub(crate) shape: Shape,
     pub(crate) form: Box<dyn Any + Send + Sync>,
+}
+
+/// Owns stored weights, such as a part of a mapped file.
+pub trait Lender: Send + Sync {
+    /// Whole rows.
+    fn stored(&self) -> Stored<'_>;
+}
+
+impl Lender for latentq_codec::Packed {
+    fn stored(&self) -> Stored<'_> {
+        self.stored()
+    }
 }
 
 /// Which rows go to which matrix of a stack.
@@ -143,43 +157,6 @@ impl Gather<'_> {
         assert!(self.factors.is_none_or(|factors| factors.len() == count * shape[1]));
         shape
     }
-}
-
-/// How a router chooses experts from its logits.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Selection {
-    /// Whether scores are a softmax over all experts, and not each one's sigmoid.
-    pub softmax: bool,
-    /// Whether the chosen scores are divided by their sum.
-    pub renormalize: bool,
-    /// Experts chosen for each token.
-    pub per_token: usize,
-    /// The experts form this many equal runs.
-    pub groups: usize,
-    /// Only this many groups, those with the best two experts, may be chosen from.
-    pub kept_groups: usize,
-    /// A factor on the final weights.
-    pub scale: f32,
-}
-
-impl Selection {
-    /// Whether it can choose among this many experts.
-    pub fn fits(&self, experts: usize) -> bool {
-        experts.is_multiple_of(self.groups)
-            && self.kept_groups <= self.groups
-            && self.per_token <= experts / self.groups * self.kept_groups
-    }
-}
-
-/// The experts that tokens were sent to.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Routes {
-    /// Experts for each token.
-    pub per_token: usize,
-    /// Each token's experts, best first.
-    pub experts: Vec<u32>,
-    /// The weight of each.
-    pub weights: Vec<f32>,
 }
 
 /// A linear recurrence. For each token: `S ← exp(log_decay) ⊙ S`, `S ← S + key · writtenᵀ`, `out = Sᵀ · query`.

@@ -1,4 +1,4 @@
-//! Arrays of `f32` on a device, and views into them.
+//! Arrays of numbers on a device, and views into them.
 
 use std::ops::Range;
 
@@ -10,7 +10,11 @@ pub type Shape = [usize; 3];
 /// Where a tensor's values live.
 pub enum Storage {
     Host(Vec<f32>),
-    Cuda(CudaSlice<f32>),
+    Cuda {
+        memory: CudaSlice<u8>,
+        /// Whether the values are BF16, as the results of a [`crate::Device::narrowing`] device are.
+        is_narrow: bool,
+    },
 }
 
 /// A stack of matrices within some storage. The methods that narrow it panic on a range outside it.
@@ -43,6 +47,11 @@ impl Tensor {
         Strided { storage: &self.storage, offset: self.offset, shape: self.shape, strides: self.strides }
     }
 
+    /// The bytes of one value.
+    pub fn value_bytes(&self) -> usize {
+        if self.view().is_narrow() { 2 } else { 4 }
+    }
+
     /// All of it, to write.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         Strided { storage: &mut self.storage, offset: self.offset, shape: self.shape, strides: self.strides }
@@ -50,6 +59,10 @@ impl Tensor {
 }
 
 impl View<'_> {
+    pub(crate) fn is_narrow(&self) -> bool {
+        matches!(self.storage, Storage::Cuda { is_narrow: true, .. })
+    }
+
     /// Consecutive runs of columns, which together are all of them.
     pub fn split<const N: usize>(self, widths: [usize; N]) -> [Self; N] {
         assert_eq!(widths.iter().sum::<usize>(), self.width());

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{Printout, analyze, eval, inspect, logits, quantize, validate};
+use crate::commands::{Printout, analyze, bench, convert, eval, gate, inspect, logits, quantize, run, validate};
 use crate::console::Console;
 
 // Activations are large and short-lived, and the system's allocator would map and fault them in each time.
@@ -33,27 +33,31 @@ enum Command {
     Analyze(analyze::Arguments),
     Validate(validate::Arguments),
     Eval(eval::Arguments),
-    Gate(crate::commands::gate::Arguments),
+    Gate(gate::Arguments),
     Logits(logits::Arguments),
-    Convert(crate::commands::convert::Arguments),
+    Convert(convert::Arguments),
+    Run(Box<run::Arguments>),
+    Bench(bench::Arguments),
 }
 
-fn run(command: Command, console: &Console) -> anyhow::Result<Printout> {
+fn execute(command: Command, console: &Console, is_json: bool) -> anyhow::Result<Printout> {
     match command {
         Command::Inspect(arguments) => inspect::run(&arguments, console),
         Command::Quantize(arguments) => quantize::run(&arguments, console),
         Command::Analyze(arguments) => analyze::run(&arguments, console),
         Command::Validate(arguments) => validate::run(&arguments, console),
         Command::Eval(arguments) => eval::run(&arguments, console),
-        Command::Gate(arguments) => crate::commands::gate::run(&arguments, console),
+        Command::Gate(arguments) => gate::run(&arguments, console),
         Command::Logits(arguments) => logits::run(&arguments, console),
-        Command::Convert(arguments) => crate::commands::convert::run(&arguments, console),
+        Command::Convert(arguments) => convert::run(&arguments, console),
+        Command::Run(arguments) => run::run(&arguments, console, is_json),
+        Command::Bench(arguments) => bench::run(&arguments, console),
     }
 }
 
 fn main() -> ExitCode {
     let (arguments, console) = (Arguments::parse(), Console::default());
-    let result = run(arguments.command, &console);
+    let result = execute(arguments.command, &console, arguments.json);
     console.finish(result.is_ok());
     let printed = result.and_then(|printout| {
         let text = if arguments.json { printout.json.to_string() } else { printout.text };

@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use latentq_compute::{Device, Function, Gather, Tensor, View};
+use latentq_compute::{Device, Function, MAX_BATCH, Routing, Tensor, View};
 
-use crate::{Block, Run, Sublayer};
+use crate::blocks::Carried;
+use crate::cache::Sequences;
+use crate::{Block, Cache, Run, Sublayer};
 
 /// A batch of equally long sequences on its way through a model.
 pub struct Stream {
@@ -18,15 +20,33 @@ pub struct Stream {
     hidden: Option<Tensor>,
     /// The sums of finished blocks.
     pub(crate) frozen: Vec<Arc<Tensor>>,
-    /// Under value residuals, the first attention layer's values.
-    pub(crate) first_values: Option<Arc<Tensor>>,
+    carried: Carried,
+    /// Each sequence's past, which the pass brings up to date. With none, sequences start here and leave nothing.
+    pub caches: Vec<Cache>,
+    /// If this is there, each stage that has experts adds its number and its routes.
+    pub routings: Option<Vec<(usize, Routing)>>,
 }
 
 impl Stream {
     /// Sequences that have not been through any stage.
     pub fn new(tokens: &[u32], length: usize) -> Self {
         assert!(!tokens.is_empty() && tokens.len().is_multiple_of(length));
-        Self { tokens: tokens.to_vec(), length, hidden: None, frozen: Vec::new(), first_values: None }
+        Self {
+            tokens: tokens.to_vec(),
+            length,
+            hidden: None,
+            frozen: Vec::new(),
+            carried: Carried::default(),
+            caches: Vec::new(),
+            routings: None,
+        }
+    }
+
+    /// The next tokens of one sequence, or the next one of each of up to [`MAX_BATCH`]. A failed pass spoils the caches.
+    pub fn continuing(tokens: &[u32], caches: Vec<Cache>) -> Self {
+        assert!(caches.len() == 1 || (caches.len() == tokens.len() && caches.len() <= MAX_BATCH));
+        let length = tokens.len() / caches.len();
+        Self { caches, ..Self::new(tokens, length) }
     }
 
     /// `[1, tokens, width]`: what the latest stage left.
@@ -36,16 +56,16 @@ impl Stream {
 
     /// All that it holds on the device and shares with no fork, in a fixed order.
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        let shared = self.frozen.iter_mut().chain(&mut self.first_values);
+        let shared = self.frozen.iter_mut().chain(&mut self.carried.first_values);
         self.hidden.iter_mut().chain(shared.filter_map(Arc::get_mut))
     }
 
-    /// A copy that can go its own way.
+    /// A copy that can go its own way, without the caches.
     pub fn fork(&self, device: &Device) -> Result<Self> {
         Ok(Self {
             hidden: self.hidden.as_ref().map(|hidden| device.copy(hidden.view())).transpose()?,
             frozen: self.frozen.clone(),
-            first_values: self.first_values.clone(),
+            carried: self.carried.clone(),
             ..Self::new(&self.tokens, self.length)
         })
     }
@@ -55,14 +75,15 @@ impl Run<'_> {
     /// Takes a stream through the next of [`crate::Model::stages`].
     pub fn advance(&self, stage: usize, stream: &mut Stream) -> Result<()> {
         if let Some(sublayer) = self.model.sublayer(stage) {
-            return self.add_branch(sublayer, stream);
+            return Run { device: &self.device.narrowing(true), ..*self }.add_branch(stage, sublayer, stream);
         }
         stream.hidden = Some(if stage == 0 {
             self.embed(&stream.tokens)?
         } else {
+            stream.caches.iter_mut().for_each(|cache| cache.tokens += stream.length);
             self.model.network.output.read(self, stream)?
         });
-        (stream.frozen, stream.first_values) = (Vec::new(), None);
+        (stream.frozen, stream.carried) = (Vec::new(), Carried::default());
         Ok(())
     }
 
@@ -74,34 +95,33 @@ impl Run<'_> {
 
     /// Decodes only the rows that the tokens need.
     fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
-        let (network, mut distinct) = (&self.model.network, tokens.to_vec());
-        distinct.sort_unstable();
-        distinct.dedup();
-        let (table, last) = (&self.resolve(&network.embedding).parts()[0], distinct[distinct.len() - 1]);
+        let (network, last) = (&self.model.network, tokens.iter().max().copied().unwrap_or(0));
+        let table = self.resolve(&network.embedding);
         ensure!(
-            (last as usize) < table.rows,
+            (last as usize) < table.outputs(),
             "token id {last} is outside the model's {} embeddings; check the tokenizer",
-            table.rows
+            table.outputs()
         );
-        let stored = table.stored()?;
-        let pieces: Vec<_> =
-            distinct.iter().map(|&id| stored.rows(id as usize..id as usize + 1, table.columns)).collect();
-        let rows: Vec<_> = tokens.iter().map(|id| distinct.partition_point(|other| other < id) as u32).collect();
-        let factors = vec![network.multipliers.embedding; tokens.len()];
-        let loaded = self.device.load([1, distinct.len(), table.columns], &pieces)?;
-        self.device.gather(loaded.view(), Gather { rows: Some(&rows), columns: None, factors: Some(&factors) })
+        let weights = self.keep((table.id, [u64::MAX; 2]), || table.hold(self.device, 0..1))?;
+        self.device.look_up(&weights, tokens, network.multipliers.embedding)
     }
 
-    fn add_branch(&self, sublayer: &Sublayer, stream: &mut Stream) -> Result<()> {
+    fn add_branch(&self, stage: usize, sublayer: &Sublayer, stream: &mut Stream) -> Result<()> {
         let input = sublayer.reader.read(self, stream)?;
-        let (x, length) = (input.view(), stream.length);
+        let pasts = stream.caches.iter_mut().map(|cache| cache.past(stage - 1)).collect();
+        let (x, sequences) = (input.view(), &mut Sequences { length: stream.length, pasts });
         let mut branch = match &sublayer.block {
-            Block::Attention(block) => block.forward(self, x, stream),
-            Block::LatentAttention(block) => block.forward(self, x, length),
-            Block::Delta(block) => block.forward(self, x, length),
-            Block::Mamba(block) => block.forward(self, x, length),
+            Block::Attention(block) => block.forward(self, x, sequences, &mut stream.carried),
+            Block::LatentAttention(block) => block.forward(self, x, sequences),
+            Block::Delta(block) => block.forward(self, x, sequences),
+            Block::Mamba(block) => block.forward(self, x, sequences),
             Block::Mlp(block) => block.forward(self, x),
-            Block::Moe(block) => block.forward(self, x),
+            Block::Moe(block) => block.forward(self, x).map(|(branch, routing)| {
+                if let Some(routings) = &mut stream.routings {
+                    routings.push((stage, routing));
+                }
+                branch
+            }),
         }?;
         if let Some(scale) = &sublayer.output_scale {
             self.device.scale(branch.view_mut(), self.vector(scale, 1)?.view())?;

@@ -2,8 +2,10 @@
 //!
 //! A family reads a config and names tensors, and gets a [`Model`]: shared blocks over weights that are not yet
 //! loaded. A [`Run`] takes a [`Stream`] of tokens through the model one stage at a time, on any device.
+//! With a [`Cache`] for each sequence, the same pass continues where an earlier one stopped.
 
 pub mod blocks;
+mod cache;
 mod families;
 mod forward;
 mod inventory;
@@ -12,6 +14,7 @@ mod run;
 mod scope;
 mod weights;
 
+pub use cache::{Cache, CacheBytes};
 pub use families::FAMILIES;
 pub use forward::Stream;
 pub use inventory::{Body, Inventory, Role, Unit};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
-use latentq_compute::{Device, Gather, Groups, Routes, Scan, Tensor, View, Weights};
+use latentq_compute::{Device, Dispatch, Gather, InputRows, Routes, Routing, Scan, Tensor, View, Weights};
 
 use crate::{Id, Linear, Model, Vector};
 
@@ -17,9 +17,15 @@ pub(crate) type Key = (Id, [u64; 2]);
 #[derive(Default)]
 pub struct Resident {
     loaded: Mutex<HashMap<Key, Arc<dyn Any + Send + Sync>>>,
+    pub(crate) keeps_packed: bool,
 }
 
 impl Resident {
+    /// Weights stay as they are stored. That suits many short passes, where decoding once suits a few long ones.
+    pub fn packed() -> Self {
+        Self { keeps_packed: true, ..Self::default() }
+    }
+
     /// Drops what was loaded for one projection.
     pub fn evict(&self, linear: &Linear) {
         self.loaded.lock().expect("no panic while locked").retain(|(id, _), _| *id != linear.id);
@@ -68,7 +74,7 @@ pub(crate) struct Projection {
 }
 
 impl Projection {
-    pub fn new(device: &Device, weights: Tensor, linear: &Linear, experts: Range<usize>) -> Result<Self> {
+    pub fn new(weights: Weights, linear: &Linear, experts: Range<usize>) -> Result<Self> {
         let divisors = experts.map(|expert| linear.parts_of(expert..expert + 1)[0].input_divisor());
         let divisors: Vec<_> = divisors.collect::<Result<_>>()?;
         let module = &linear.parts()[0].module;
@@ -76,16 +82,22 @@ impl Projection {
             divisors.iter().all(|one| one.is_some() == divisors[0].is_some()),
             "only some experts beside `{module}` have an input scale"
         );
-        Ok(Self { weights: device.prepare(weights)?, input_divisors: divisors.into_iter().collect() })
+        Ok(Self { weights, input_divisors: divisors.into_iter().collect() })
     }
 
-    pub fn apply(&self, device: &Device, x: View, groups: Option<Groups>) -> Result<Tensor> {
-        let Some(divisors) = &self.input_divisors else { return device.project(x, &self.weights, groups) };
-        let mut x = device.gather(x, Gather { rows: groups.and_then(|groups| groups.sources), ..Gather::default() })?;
-        let matrix_of = |row: usize| groups.map_or(0, |groups| groups.ends.partition_point(|&end| end <= row));
+    pub fn apply(&self, device: &Device, x: View, routed: Option<(&Dispatch, InputRows)>) -> Result<Tensor> {
+        let project = |x: View, routed| match routed {
+            Some((dispatch, rows)) => device.project_routed(x, rows, &self.weights, dispatch),
+            None => device.project(x, &self.weights, None),
+        };
+        let Some(divisors) = &self.input_divisors else { return project(x, routed) };
+        let placement = routed.map(|(dispatch, _)| device.placement(dispatch)).transpose()?;
+        let by_token = placement.as_ref().filter(|_| matches!(routed, Some((_, InputRows::Tokens))));
+        let mut x = device.gather(x, Gather { rows: by_token.map(|rows| &rows.tokens[..]), ..Gather::default() })?;
+        let matrix_of = |row: usize| placement.as_ref().map_or(0, |rows| rows.matrices[row]);
         let per_row: Vec<_> = (0..x.lines()).map(|row| divisors[matrix_of(row)]).collect();
         device.round_activations(&mut x, &per_row)?;
-        device.project(x.view(), &self.weights, groups.map(|groups| Groups { sources: None, ..groups }))
+        project(x.view(), routed.map(|(dispatch, _)| (dispatch, InputRows::Dispatched)))
     }
 }
 
@@ -129,15 +141,25 @@ impl<'a> Run<'a> {
         self.swaps.iter().find(|(id, _)| *id == linear.id).map_or(linear, |(_, replacement)| replacement)
     }
 
-    pub(crate) fn observe(&self, linear: &Linear, input: View, routes: Option<&Routes>) -> Result<()> {
-        self.observer.map_or(Ok(()), |observer| observer(Tap { linear: linear.id, input, routes }))
+    pub(crate) fn observe(&self, linear: &Linear, input: View, routing: Option<&Routing>) -> Result<()> {
+        let Some(observer) = self.observer else { return Ok(()) };
+        let routes = routing.map(|routing| self.device.routes(routing)).transpose()?;
+        observer(Tap { linear: linear.id, input, routes: routes.as_ref() })
+    }
+
+    /// A run of experts, in the form that the resident keeps.
+    pub(crate) fn projection(&self, linear: &Linear, experts: Range<usize>) -> Result<Projection> {
+        let weights = match self.resident.keeps_packed {
+            true => linear.hold(self.device, experts.clone()),
+            false => self.device.prepare(linear.load(self.device, &Vec::from_iter(experts.clone()))?),
+        };
+        Projection::new(weights?, linear, experts)
     }
 
     /// `x` through a single projection.
     pub(crate) fn project(&self, linear: &Linear, x: View) -> Result<Tensor> {
         self.observe(linear, x, None)?;
         let linear = self.resolve(linear);
-        let load = || Projection::new(self.device, linear.load(self.device, &[0])?, linear, 0..1);
-        self.keep((linear.id, [0; 2]), load)?.apply(self.device, x, None)
+        self.keep((linear.id, [0; 2]), || self.projection(linear, 0..1))?.apply(self.device, x, None)
     }
 }

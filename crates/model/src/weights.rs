@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use latentq_checkpoint::{self as checkpoint, Matrix};
-use latentq_compute::{Device, Tensor};
+use latentq_codec::Stored;
+use latentq_compute::{Device, Lender, Tensor, Weights};
 use rayon::prelude::*;
 
 /// Tells weights apart within this process.
@@ -63,12 +64,31 @@ impl Linear {
         self.count * self.outputs() * self.inputs()
     }
 
+    fn weights(&self, experts: &[usize]) -> Result<Vec<checkpoint::Weights>> {
+        let parts = experts.par_iter().flat_map_iter(|&expert| self.parts_of(expert..expert + 1));
+        parts.map(Matrix::weights).collect::<Vec<_>>().into_iter().collect()
+    }
+
     /// The weights of some experts, as `[experts, outputs, inputs]`.
     pub fn load(&self, device: &Device, experts: &[usize]) -> Result<Tensor> {
-        let parts = experts.par_iter().flat_map_iter(|&expert| self.parts_of(expert..expert + 1));
-        let weights = parts.map(Matrix::weights).collect::<Vec<_>>().into_iter().collect::<Result<Vec<_>>>()?;
+        let weights = self.weights(experts)?;
         let pieces: Vec<_> = weights.iter().map(|weights| weights.stored()).collect();
         device.load([experts.len(), self.outputs(), self.inputs()], &pieces)
+    }
+
+    /// The same, ready to multiply as they are stored.
+    pub(crate) fn hold(&self, device: &Device, experts: Range<usize>) -> Result<Weights> {
+        let (shape, weights) =
+            ([experts.len(), self.outputs(), self.inputs()], self.weights(&Vec::from_iter(experts))?);
+        device.hold(shape, weights.into_iter().map(|weights| Box::new(Lent(weights)) as _).collect())
+    }
+}
+
+struct Lent(checkpoint::Weights);
+
+impl Lender for Lent {
+    fn stored(&self) -> Stored<'_> {
+        self.0.stored()
     }
 }
 

@@ -1,11 +1,13 @@
 //! Which text a job reads, and how much of it by default.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use latentq_calibration::{CORPUS, Document, EVALUATION};
 use latentq_compute::Device;
 use latentq_model::Model;
+use latentq_runtime::{Runtime, Sampling, Settings};
 use latentq_text::{Source, Tokenizer, Windows};
 
 use crate::pass::stream_capacity;
@@ -22,6 +24,10 @@ const CALIBRATION: Amount = Amount { work: 7e12, cpu_tokens: [16_384, 65_536], g
 const FINAL_SCORE: Amount = Amount { work: 9e11, cpu_tokens: [2048, 8192], gpu_tokens: 8192 };
 const EVALUATION_TEXT: Amount = Amount { work: 3.6e12, cpu_tokens: [8192, 16_384], gpu_tokens: 16_384 };
 const SENSITIVITY: Amount = Amount { work: 1e11, cpu_tokens: [1024, 4096], gpu_tokens: 4096 };
+
+/// In place of a file, this asks for text that the model writes. `./self` is a file.
+pub(crate) const SELF: &str = "self";
+const OPENING_TOKENS: usize = 8;
 
 const SHORT_WINDOW: usize = 512;
 const LONG_WINDOW: usize = 2048;
@@ -75,6 +81,30 @@ pub fn evaluation_windows(
     Ok(windows)
 }
 
+/// Has the model write the rest of each window, after its first few tokens, which keep the windows' subjects varied.
+fn rewrite(windows: &mut Windows, model: &Model, device: &Device, seed: u64, events: Events) -> Result<()> {
+    let (length, given) = (windows.length, OPENING_TOKENS.min(windows.length - 1));
+    let prompts: Vec<_> = windows.tokens.chunks(length).map(|window| window[..given].to_vec().into()).collect();
+    let settings = Settings {
+        max_tokens: length - given,
+        sampling: Sampling { temperature: Some(1.0), seed, ..Sampling::default() },
+        ignore_end: true,
+        // Fixed, since the size of a batch changes rounding, and so which tokens are drawn.
+        cache_bytes: Some(if device.is_gpu() { 8 << 30 } else { 1 << 30 }),
+        ..Settings::default()
+    };
+    events.start("Sampling text from the model", prompts.len() * settings.max_tokens);
+    let completions = Runtime::new(model, device.clone())?.stream(&prompts, &settings, &mut |_, _| {
+        events.advance(1);
+        ControlFlow::Continue(())
+    })?;
+    for (window, completion) in windows.tokens.chunks_mut(length).zip(completions) {
+        window[given..].copy_from_slice(&completion.tokens);
+    }
+    model.inventory.checkpoint.release_pages();
+    Ok(())
+}
+
 /// The text of a calibrated run.
 pub struct Texts {
     pub calibration: Windows,
@@ -92,16 +122,20 @@ impl Texts {
         seed: u64,
         events: Events,
     ) -> Result<Self> {
-        let (tokenizer, sources) =
-            (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(&options.calibration, CORPUS));
+        let is_sampled = options.calibration.iter().any(|path| path.as_os_str() == SELF);
+        ensure!(
+            !is_sampled || options.calibration.len() == 1,
+            "--calibration self cannot be mixed with files; give one or the other"
+        );
+        let files = if is_sampled { &[] } else { &options.calibration[..] };
+        let (tokenizer, sources) = (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(files, CORPUS));
         let length = options.length.unwrap_or(if device.is_gpu() { LONG_WINDOW } else { SHORT_WINDOW });
         ensure!(length > 1 && options.windows != Some(0), "--length must be at least 2, and --windows at least 1");
         // All calibration streams are alive at once, so by default they get three eighths of the memory at most.
         let tokens = CALIBRATION.tokens(model, device).min(3 * stream_capacity(model, device)).max(1);
         let count = options.windows.unwrap_or(tokens.div_ceil(length));
         let score_tokens = FINAL_SCORE.tokens(model, device);
-        let spare =
-            if scoring.is_empty() && !options.calibration.is_empty() { score_tokens.div_ceil(length) } else { 0 };
+        let spare = if scoring.is_empty() && !files.is_empty() { score_tokens.div_ceil(length) } else { 0 };
 
         let mut calibration = Windows::read(&tokenizer, &sources, count.saturating_add(spare), length, seed)?;
         let kept = count.min(calibration.count());
@@ -110,7 +144,16 @@ impl Texts {
             tokens: calibration.tokens.split_off(kept * length),
             origins: calibration.origins.split_off(kept),
         };
-        announce("Calibration", &sources, &calibration, options.windows, events);
+        announce(
+            if is_sampled { "Openings for calibration" } else { "Calibration" },
+            &sources,
+            &calibration,
+            options.windows,
+            events,
+        );
+        if is_sampled {
+            rewrite(&mut calibration, model, device, seed, events).context("cannot sample calibration text, which needs the whole model on the device; give a file or use the built-in corpus")?;
+        }
         if spare > 0 && rest.count() == spare {
             announce("Score", &sources, &rest, None, events);
             return Ok(Self { calibration, held_out: rest });

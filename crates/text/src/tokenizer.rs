@@ -47,6 +47,7 @@ pub struct Tokenizer {
     engine: tokenizers::Tokenizer,
     fingerprint: String,
     chat_template: Option<ChatTemplate>,
+    end: Option<String>,
 }
 
 impl Tokenizer {
@@ -71,12 +72,28 @@ impl Tokenizer {
             })?,
             fingerprint: blake3::hash(vocabulary.as_bytes()).to_hex().to_string(),
             chat_template: ChatTemplate::find(folder, &config)?,
+            end: config.named_tokens().find(|(name, _)| *name == "eos_token").map(|(_, spelling)| spelling.into()),
         })
     }
 
     /// The ids of `text`, never truncated or padded. Special tokens that it spells out are kept, and none is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let options = EncodeOptions::no_specials().without_truncation().without_padding();
+        self.encode_with(text, EncodeOptions::no_specials())
+    }
+
+    /// The same with the special tokens that the tokenizer adds to a text, such as one that begins it.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, EncodeOptions::default())
+    }
+
+    /// The token that the tokenizer's settings name as the end of a text.
+    pub fn end_token(&self) -> Result<Option<u32>> {
+        let ids = self.end.as_deref().map(|spelling| self.encode(spelling)).transpose()?;
+        Ok(ids.filter(|ids| ids.len() == 1).map(|ids| ids[0]))
+    }
+
+    fn encode_with(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+        let options = options.without_truncation().without_padding();
         let encodings =
             self.engine.encode(text, &options).wait().map_err(|error| anyhow!("cannot tokenize: {error}"))?;
         Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())

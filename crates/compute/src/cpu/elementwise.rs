@@ -125,18 +125,23 @@ fn gated(x: View, branches: usize, function: impl Fn(f32, f32) -> f32 + Copy + S
     )
 }
 
-pub fn convolve(x: View, taps: View) -> Tensor {
-    assert_eq!(taps.width(), x.width());
-    let span = taps.shape[1] - 1;
-    from_rows(
+pub fn convolve(x: View, taps: View, pasts: Vec<ViewMut>) -> Tensor {
+    let ([sequences, length, channels], span) = (x.shape, taps.shape[1] - 1);
+    assert!(taps.width() == channels && [0, sequences].contains(&pasts.len()));
+    let mut pasts: Vec<_> = pasts.into_iter().map(|past| past.array().into_slice().expect("a dense past")).collect();
+    assert!(pasts.iter().all(|past| past.len() == (span - 1) * channels));
+    let out = from_rows(
         x.shape,
         #[inline(always)]
         |sequence, position, out| {
             out.copy_from_slice(taps.row(0, 0));
-            for age in (0..span.min(position + 1)).rev() {
-                for ((out, input), tap) in
-                    out.iter_mut().zip(x.row(sequence, position - age)).zip(taps.row(0, span - age))
-                {
+            for age in (0..span).rev() {
+                let inputs = match (position.checked_sub(age), pasts.get(sequence)) {
+                    (Some(earlier), _) => x.row(sequence, earlier),
+                    (None, Some(past)) => &past[(span - 1 + position - age) * channels..],
+                    (None, None) => continue,
+                };
+                for ((out, input), tap) in out.iter_mut().zip(inputs).zip(taps.row(0, span - age)) {
                     *out = input.mul_add(*tap, *out);
                 }
             }
@@ -144,7 +149,14 @@ pub fn convolve(x: View, taps: View) -> Tensor {
                 *out = silu(*out);
             }
         },
-    )
+    );
+    for (sequence, past) in pasts.iter_mut().enumerate() {
+        past.rotate_left(length.min(span - 1) * channels);
+        for (row, position) in past.rchunks_exact_mut(channels).zip((0..length).rev()) {
+            row.copy_from_slice(x.row(sequence, position));
+        }
+    }
+    out
 }
 
 pub fn rotate(x: ViewMut, table: View) {

@@ -8,8 +8,9 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, CowArray, Ix2, s};
 use rayon::prelude::*;
 
 use super::bf16::{Bf16, Tiles};
-use super::host::blank;
-use crate::{Groups, Product, Tensor, View, ViewMut, Weights};
+use super::held;
+use super::host::{blank, from_rows};
+use crate::{Groups, Lender, Product, Shape, Tensor, View, ViewMut, Weights};
 
 const TILE: usize = 512;
 /// Smaller, so that more of a symmetric product lies above the diagonal tiles and is skipped.
@@ -93,6 +94,8 @@ pub fn multiply(bf16: Option<Bf16>, out: ViewMut, a: View, b: View, product: Pro
 enum Prepared {
     Plain(Tensor),
     Tiled(Bf16, Vec<Tiles>),
+    /// Each matrix's pieces.
+    Held(Option<Bf16>, Vec<Vec<Box<dyn Lender>>>),
 }
 
 pub fn prepare(bf16: Option<Bf16>, weights: Tensor) -> Weights {
@@ -105,6 +108,26 @@ pub fn prepare(bf16: Option<Bf16>, weights: Tensor) -> Weights {
         None => Prepared::Plain(weights),
     };
     Weights { shape, form: Box::new(form) }
+}
+
+pub fn hold(bf16: Option<Bf16>, shape: Shape, pieces: Vec<Box<dyn Lender>>) -> Weights {
+    let (mut matrices, mut filled): (Vec<Vec<_>>, _) = ((0..shape[0]).map(|_| Vec::new()).collect(), 0);
+    for piece in pieces {
+        let (matrix, size) = (filled / (shape[1] * shape[2]), piece.stored().size());
+        filled += size;
+        assert!(filled <= (matrix + 1) * shape[1] * shape[2], "a piece lies within one matrix");
+        matrices[matrix].push(piece);
+    }
+    assert_eq!(filled, shape.iter().product::<usize>());
+    Weights { shape, form: Box::new(Prepared::Held(bf16, matrices)) }
+}
+
+pub fn look_up(weights: &Weights, rows: &[u32], factor: f32) -> Tensor {
+    let Some(Prepared::Held(_, matrices)) = weights.form.downcast_ref() else { panic!("a table is held on the CPU") };
+    from_rows([1, rows.len(), weights.shape[2]], |_, at, out| {
+        matrices[0][0].stored().rows(rows[at] as usize..rows[at] as usize + 1, out.len()).decode(out);
+        out.iter_mut().for_each(|value| *value *= factor);
+    })
 }
 
 pub fn project(x: View, weights: &Weights, groups: Option<Groups>) -> Tensor {
@@ -132,6 +155,12 @@ pub fn project(x: View, weights: &Weights, groups: Option<Groups>) -> Tensor {
         };
         match prepared {
             Prepared::Tiled(bf16, tiles) => tiled_bf16(out, &bf16.left(x, picks), &tiles[matrix], Product::ASSIGN),
+            Prepared::Held(bf16, matrices) => {
+                let row = |row: usize| x.index_axis_move(Axis(0), row).to_slice().expect("adjacent");
+                let rows: Vec<_> =
+                    (0..out.nrows()).map(|at| row(picks.map_or(at, |picks| picks[at] as usize))).collect();
+                held::multiply(*bf16, out, &rows, &matrices[matrix]);
+            }
             Prepared::Plain(weights) => {
                 let weights = weights.view().array().index_axis_move(Axis(0), matrix);
                 tiled_gemm(out, pick_rows(x, picks).view(), weights.t(), Product::ASSIGN);

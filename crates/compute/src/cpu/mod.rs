@@ -1,10 +1,13 @@
 //! The CPU back end: rayon over fixed tiles, faer or BF16 tiles for products, and loops that vectorize at run time.
 
 mod attention;
+mod awake;
 #[cfg_attr(not(target_arch = "x86_64"), path = "bf16/absent.rs")]
 mod bf16;
 mod elementwise;
+mod held;
 mod host;
+mod lanes;
 mod math;
 mod matmul;
 mod rounding;
@@ -12,13 +15,17 @@ mod routing;
 mod rows;
 mod scan;
 
+use std::ops::Range;
+
 use anyhow::Result;
 use latentq_codec::{Element, Stored};
 
+pub use self::awake::with_threads_awake;
 use self::bf16::Bf16;
 use crate::{
-    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Refinement,
-    Routes, Scan, Selection, Shape, Tensor, Update, View, ViewMut, Weights,
+    Activation, Backend, Dispatch, Divergence, Function, Gather, Groups, InputRows, Lender, Panel, Placement,
+    Precision, Product, Reduction, Refinement, Routes, Routing, Scan, Selection, Shape, Tensor, Update, View, ViewMut,
+    Weights,
 };
 
 #[derive(Clone, Copy)]
@@ -75,6 +82,10 @@ impl Backend for Cpu {
         Ok(host::blank(shape))
     }
 
+    fn blank_result(&self, shape: Shape) -> Result<Tensor> {
+        self.blank(shape)
+    }
+
     fn load(&self, shape: Shape, pieces: &[Stored]) -> Result<Tensor> {
         Ok(host::load(shape, pieces))
     }
@@ -85,6 +96,14 @@ impl Backend for Cpu {
 
     fn prepare(&self, weights: Tensor) -> Result<Weights> {
         Ok(matmul::prepare(self.bf16, weights))
+    }
+
+    fn hold(&self, shape: Shape, pieces: Vec<Box<dyn Lender>>) -> Result<Weights> {
+        Ok(matmul::hold(self.bf16, shape, pieces))
+    }
+
+    fn look_up(&self, weights: &Weights, rows: &[u32], factor: f32) -> Result<Tensor> {
+        Ok(matmul::look_up(weights, rows, factor))
     }
 
     fn project(&self, x: View, weights: &Weights, groups: Option<Groups>) -> Result<Tensor> {
@@ -123,16 +142,43 @@ impl Backend for Cpu {
         Ok(rows::gather(x, gather))
     }
 
-    fn combine(&self, x: View, picks: &[u32], weights: &[f32], per_row: usize) -> Result<Tensor> {
-        Ok(rows::combine(x, picks, weights, per_row))
+    fn scatter(&self, targets: Vec<ViewMut>, x: View) -> Result<()> {
+        assert_eq!(targets.len(), x.shape[0]);
+        targets.into_iter().zip(x.array().outer_iter()).for_each(|(out, rows)| out.array().assign(&rows));
+        Ok(())
     }
 
-    fn route(&self, logits: View, bias: Option<View>, rule: Selection) -> Result<Routes> {
+    fn find_largest(&self, x: View) -> Result<Vec<Option<u32>>> {
+        Ok(rows::find_largest(x))
+    }
+
+    fn route(&self, logits: View, bias: Option<View>, rule: Selection) -> Result<Routing> {
         Ok(routing::route(logits, bias, rule))
     }
 
-    fn convolve(&self, x: View, taps: View) -> Result<Tensor> {
-        Ok(elementwise::convolve(x, taps))
+    fn routes(&self, routing: &Routing) -> Result<Routes> {
+        Ok(routing.on_host().clone())
+    }
+
+    fn dispatch<'a>(&self, routing: &'a Routing, experts: Range<usize>) -> Result<Option<Dispatch<'a>>> {
+        Ok(routing::dispatch(routing, experts))
+    }
+
+    fn placement(&self, dispatch: &Dispatch) -> Result<Placement> {
+        Ok(Placement::of_sorted(dispatch.on_host().sources.clone(), &dispatch.on_host().ends))
+    }
+
+    fn project_routed(&self, x: View, rows: InputRows, weights: &Weights, dispatch: &Dispatch) -> Result<Tensor> {
+        let routing::Sorted { ends, sources, .. } = dispatch.on_host();
+        self.project(x, weights, Some(Groups { ends, sources: (rows == InputRows::Tokens).then_some(sources) }))
+    }
+
+    fn combine(&self, x: View, dispatch: &Dispatch) -> Result<Tensor> {
+        Ok(routing::combine(x, dispatch))
+    }
+
+    fn convolve(&self, x: View, taps: View, pasts: Vec<ViewMut>) -> Result<Tensor> {
+        Ok(elementwise::convolve(x, taps, pasts))
     }
 
     fn rotate(&self, x: ViewMut, table: View) -> Result<()> {
@@ -142,6 +188,14 @@ impl Backend for Cpu {
 
     fn attend(&self, queries: View, keys: View, values: View, length: usize, scale: f32) -> Result<Tensor> {
         Ok(attention::attend(queries, keys, values, length, scale))
+    }
+
+    fn attend_latest(&self, queries: View, pasts: &[[View; 2]], scale: f32) -> Result<Tensor> {
+        Ok(attention::attend_latest(queries, pasts, scale))
+    }
+
+    fn step(&self, scan: Scan, states: Vec<ViewMut>) -> Result<Tensor> {
+        Ok(scan::step(scan, states))
     }
 
     fn scan(&self, scan: Scan, states: &mut Tensor) -> Result<Tensor> {

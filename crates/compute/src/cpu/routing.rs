@@ -1,10 +1,34 @@
-//! Chooses each token's experts.
+//! Chooses each token's experts, sorts tokens by them, and adds their results up.
+
+use std::ops::Range;
 
 use latentq_codec::simd::{largest, sum, vectorized};
 use rayon::prelude::*;
 
-use super::math::{exponentiate, sigmoid};
-use crate::{Routes, Selection, View};
+use super::host::from_rows;
+use super::math::{add_scaled, exponentiate, sigmoid};
+use crate::{Dispatch, Routes, Routing, Selection, Tensor, View};
+
+/// Routes in runs of rows, one run for each expert.
+pub struct Sorted {
+    pub ends: Vec<usize>,
+    /// Each row's token.
+    pub sources: Vec<u32>,
+    /// Each route's row, if its expert is among those dispatched to.
+    picks: Vec<Option<u32>>,
+}
+
+impl Routing {
+    pub(super) fn on_host(&self) -> &Routes {
+        self.form.downcast_ref().expect("routes on the CPU")
+    }
+}
+
+impl Dispatch<'_> {
+    pub(super) fn on_host(&self) -> &Sorted {
+        self.form.downcast_ref().expect("a dispatch on the CPU")
+    }
+}
 
 /// Removes the best entry, the first among equals, and says where it was.
 #[inline(always)]
@@ -29,7 +53,7 @@ fn keep_best_groups(ranks: &mut [f32], rule: Selection) {
     }
 }
 
-pub fn route(logits: View, bias: Option<View>, rule: Selection) -> Routes {
+pub fn route(logits: View, bias: Option<View>, rule: Selection) -> Routing {
     assert!(logits.shape[0] == 1 && rule.fits(logits.width()));
     let count = logits.lines() * rule.per_token;
     let mut routes = Routes { per_token: rule.per_token, experts: vec![0; count], weights: vec![0.0; count] };
@@ -60,5 +84,36 @@ pub fn route(logits: View, bias: Option<View>, rule: Selection) -> Routes {
             },
         );
     });
-    routes
+    Routing { per_token: rule.per_token, tokens: logits.lines(), form: Box::new(routes) }
+}
+
+pub fn dispatch(routing: &Routing, experts: Range<usize>) -> Option<Dispatch<'_>> {
+    let local = |expert: &u32| experts.contains(&(*expert as usize)).then(|| *expert as usize - experts.start);
+    let (routes, mut next, mut rows) = (&routing.on_host().experts, vec![0; experts.len()], 0);
+    routes.iter().filter_map(local).for_each(|matrix| next[matrix] += 1);
+    next.iter_mut().for_each(|load| rows += std::mem::replace(load, rows));
+    let mut sources = vec![0; rows];
+    let place = |(route, expert)| {
+        let row = &mut next[local(expert)?];
+        sources[*row] = (route / routing.per_token) as u32;
+        Some(std::mem::replace(row, *row + 1) as u32)
+    };
+    let picks = routes.iter().enumerate().map(place).collect();
+    (rows > 0).then(|| Dispatch { routing, experts, form: Box::new(Sorted { ends: next, sources, picks }) })
+}
+
+pub fn combine(x: View, dispatch: &Dispatch) -> Tensor {
+    let (picks, Routes { per_token, weights, .. }) = (&dispatch.on_host().picks, dispatch.routing.on_host());
+    from_rows(
+        [1, dispatch.routing.tokens, x.width()],
+        #[inline(always)]
+        |_, token, out| {
+            out.fill(0.0);
+            for route in token * per_token..(token + 1) * per_token {
+                if let Some(row) = picks[route] {
+                    add_scaled(out, weights[route], x.row(0, row as usize));
+                }
+            }
+        },
+    )
 }

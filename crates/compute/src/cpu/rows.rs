@@ -1,6 +1,6 @@
 //! Operations that reduce, pick or mix whole rows.
 
-use latentq_codec::simd::{amax, dot, vectorized};
+use latentq_codec::simd::{amax, dot, largest, vectorized};
 use rayon::prelude::*;
 
 use super::host::{TASK, blank, from_rows};
@@ -71,17 +71,23 @@ pub fn gather(x: View, gather: Gather) -> Tensor {
     out
 }
 
-pub fn combine(x: View, picks: &[u32], weights: &[f32], per_row: usize) -> Tensor {
-    from_rows(
-        [1, picks.len() / per_row, x.width()],
-        #[inline(always)]
-        |_, row, out| {
-            out.fill(0.0);
-            for at in row * per_row..(row + 1) * per_row {
-                add_scaled(out, weights[at], x.row(0, picks[at] as usize));
-            }
-        },
-    )
+/// The first place of a value that is there.
+#[inline(always)]
+fn place_of(row: &[f32], wanted: f32) -> u32 {
+    let has_it = |run: &[f32]| run.iter().fold(false, |found, &value| found | (value == wanted));
+    let start = row.chunks(256).position(has_it).unwrap_or(0) * 256;
+    (start + row[start..].iter().position(|&value| value == wanted).unwrap_or(0)) as u32
+}
+
+pub fn find_largest(x: View) -> Vec<Option<u32>> {
+    let find = |line: usize| {
+        let row = x.row(line / x.shape[1], line % x.shape[1]);
+        vectorized(
+            #[inline(always)]
+            || row.iter().fold(true, |all, value| all & value.is_finite()).then(|| place_of(row, largest(row))),
+        )
+    };
+    (0..x.lines()).into_par_iter().map(find).collect()
 }
 
 pub fn mix_depths(sources: &[View], query: View, epsilon: f32) -> Tensor {
@@ -123,10 +129,7 @@ fn compare_row(logits: [&[f32]; 2], target: usize, scratch: &mut [Vec<f32>; 2]) 
         scratch[side].copy_from_slice(logits[side]);
         (tops[side], totals[side]) = exponentiate(&mut scratch[side]);
         result.log_probability[side] = logits[side][target] - tops[side] - totals[side].ln();
-        let has_top = |run: &[f32]| run.iter().fold(false, |found, &logit| found | (logit == tops[side]));
-        let start = logits[side].chunks(256).position(has_top).unwrap_or(0) * 256;
-        result.top[side] =
-            (start + logits[side][start..].iter().position(|&logit| logit == tops[side]).unwrap_or(0)) as u32;
+        result.top[side] = place_of(logits[side], tops[side]);
     }
     let [odds, gaps] = scratch;
     for ((gap, a), b) in gaps.iter_mut().zip(logits[0]).zip(logits[1]) {

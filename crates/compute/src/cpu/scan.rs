@@ -6,10 +6,10 @@ use latentq_codec::simd::vectorized;
 use ndarray::{Array2, ArrayViewMut2, Axis, aview2, s};
 use rayon::prelude::*;
 
-use super::host::blank;
+use super::host::{TASK, blank};
 use super::math::{add_scaled, exp};
 use super::matmul::gemm;
-use crate::{Product, Scan, Tensor};
+use crate::{Product, Scan, Tensor, ViewMut};
 
 const CHUNK: usize = 16;
 
@@ -33,6 +33,46 @@ pub fn scan(scan: Scan, states: &mut Tensor) -> Tensor {
         },
     );
     out
+}
+
+pub fn step(scan: Scan, states: Vec<ViewMut>) -> Tensor {
+    let ([lines, key_width, width], heads) = (scan.state_shape(), scan.values.shape[1]);
+    let states = states.into_iter().map(|state| state.array().into_slice().expect("a dense state"));
+    let states: Vec<_> = states.flat_map(|state| state.chunks_exact_mut(key_width * width)).collect();
+    assert!(scan.length == 1 && states.len() == lines);
+    let mut out = blank(scan.values.shape);
+    let pairs = out.dense_mut().par_chunks_mut(width).zip(states).with_min_len(TASK.div_ceil(key_width * width));
+    pairs.enumerate().for_each(|(line, (out, state))| {
+        vectorized(
+            #[inline(always)]
+            || step_head(&scan, line / heads, line % heads, state, out),
+        );
+    });
+    out
+}
+
+#[inline(always)]
+fn step_head(scan: &Scan, token: usize, head: usize, state: &mut [f32], out: &mut [f32]) {
+    let (key_head, width) = (head / (scan.values.shape[1] / scan.keys.shape[1]), out.len());
+    let (query, key) = (scan.queries.row(token, key_head), scan.keys.row(token, key_head));
+    let (mut decays, mut written) = (scan.log_decay.row(token, head).to_vec(), scan.values.row(token, head).to_vec());
+    for decay in &mut decays {
+        *decay = flushed(exp(*decay));
+    }
+    if let Some(strength) = scan.strength {
+        for ((row, key), decay) in state.chunks_exact(width).zip(key).zip(decays.iter().cycle()) {
+            add_scaled(&mut written, -key * decay, row);
+        }
+        let strength = strength.row(token, head)[0];
+        written.iter_mut().for_each(|value| *value *= strength);
+    }
+    out.fill(0.0);
+    for (((row, key), query), decay) in state.chunks_exact_mut(width).zip(key).zip(query).zip(decays.iter().cycle()) {
+        for ((value, written), out) in row.iter_mut().zip(&written).zip(out.iter_mut()) {
+            *value = key.mul_add(*written, *value * decay);
+            *out = query.mul_add(*value, *out);
+        }
+    }
 }
 
 /// Scratch for one head.

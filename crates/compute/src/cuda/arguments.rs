@@ -4,7 +4,7 @@ use cudarc::driver::{CudaSlice, DevicePtr, DeviceRepr, LaunchArgs, LaunchConfig,
 use latentq_codec::{Element, Grid};
 
 use crate::tensor::Storage;
-use crate::{Shape, Tensor, View, ViewMut};
+use crate::{MAX_BATCH, Shape, Tensor, View, ViewMut};
 
 /// One argument of a kernel.
 pub trait Argument {
@@ -40,7 +40,8 @@ pub struct RawView {
     pub data: u64,
     pub strides: [i64; 3],
     pub shape: [i32; 3],
-    vector: i32,
+    vector: i16,
+    pub narrow: i16,
 }
 
 // SAFETY: it is the kernels' `View`.
@@ -48,21 +49,30 @@ unsafe impl DeviceRepr for RawView {}
 
 impl View<'_> {
     pub(super) fn raw(&self) -> RawView {
-        let Storage::Cuda(memory) = self.storage else { panic!("a CPU tensor was given to the GPU") };
-        let data = address(memory) + (self.offset * size_of::<f32>()) as u64;
+        let Storage::Cuda { memory, is_narrow } = self.storage else { panic!("a CPU tensor was given to the GPU") };
+        let size = if *is_narrow { 2 } else { 4 };
+        let data = address(memory) + self.offset as u64 * size;
         let aligned = |axis: usize| self.shape[axis] == 1 || self.strides[axis].is_multiple_of(4);
-        let vector = self.strides[2] == 1 && data.is_multiple_of(16) && aligned(0) && aligned(1);
+        let vector = self.strides[2] == 1 && data.is_multiple_of(4 * size) && aligned(0) && aligned(1);
         assert!(i32::try_from(self.lines().max(self.width())).is_ok(), "{:?} is too large for a kernel", self.shape);
         RawView {
             data,
             strides: self.strides.map(|stride| stride as i64),
             shape: self.shape.map(|size| size as i32),
             vector: vector.into(),
+            narrow: (*is_narrow).into(),
         }
+    }
+
+    /// Whether its rows are BF16 that can be copied sixteen bytes at a time.
+    pub(super) fn suits_tensor_cores(&self) -> bool {
+        let is_aligned = |axis: usize| self.shape[axis] == 1 || self.strides[axis].is_multiple_of(8);
+        self.is_narrow() && self.strides[2] == 1 && self.offset.is_multiple_of(8) && is_aligned(0) && is_aligned(1)
     }
 
     /// For kernels that index a row's values directly.
     pub(super) fn raw_rows(&self) -> RawView {
+        assert!(!self.is_narrow(), "this operation takes F32");
         assert!(self.strides[2] == 1 || self.width() == 1, "the values of a row must be adjacent");
         self.raw()
     }
@@ -78,6 +88,42 @@ impl Tensor {
     pub(super) fn raw(&self) -> RawView {
         self.view().raw()
     }
+}
+
+/// The kernels' `Batch`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RawBatch {
+    first: RawView,
+    data: [u64; MAX_BATCH],
+    lengths: [i32; MAX_BATCH],
+}
+
+pub fn batch(views: impl IntoIterator<Item = RawView>) -> ByValue<RawBatch> {
+    let mut batch = RawBatch { first: RawView::default(), data: [0; MAX_BATCH], lengths: [0; MAX_BATCH] };
+    for (at, view) in views.into_iter().enumerate() {
+        if at == 0 {
+            batch.first = view;
+        }
+        let first = &mut batch.first;
+        let same_steps =
+            (0..3).all(|axis| view.strides[axis] == first.strides[axis] || axis == 0 && view.shape[0] == 1);
+        assert!(same_steps && view.shape[1..] == first.shape[1..] && view.narrow == first.narrow);
+        first.vector &= view.vector;
+        (batch.data[at], batch.lengths[at]) = (view.data, view.shape[0]);
+    }
+    ByValue(batch)
+}
+
+/// The kernels' `Routes`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RawRoutes {
+    pub experts: u64,
+    pub count: i32,
+    pub per_token: i32,
+    pub first_expert: u32,
+    pub matrices: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -101,6 +147,12 @@ pub fn blocks(grid: [usize; 2], block: [usize; 2], shared_floats: usize) -> Laun
         block_dim: dimensions(block),
         shared_mem_bytes: (shared_floats * size_of::<f32>()) as u32,
     }
+}
+
+/// The same with three dimensions, and no dynamic shared memory.
+pub fn volume(grid: [usize; 3], block: [usize; 3]) -> LaunchConfig {
+    let dimensions = |sizes: [usize; 3]| sizes.map(|size| size.max(1) as u32).into();
+    LaunchConfig { grid_dim: dimensions(grid), block_dim: dimensions(block), shared_mem_bytes: 0 }
 }
 
 /// A thread for every four values of `shape`. A block is square when `source` is read across its rows.

@@ -52,10 +52,13 @@ pub fn compile(source: Source, capability: i32) -> Result<Vec<u8>> {
     ensure!(is_available(), "NVRTC was not found; install CUDA 12 or 13 and put its libraries on LD_LIBRARY_PATH");
     let text = CString::new(source.text())?;
     let program = nvrtc::create_program(&text, None)?;
+    let suffix = if matches!(source, Source::HopperAttention(_)) { "a" } else { "" };
     // SAFETY: the program lives until the last call, and the buffer has the size that NVRTC asks for.
     unsafe {
         let code = (|| {
-            if nvrtc::compile_program(program, &[format!("-arch=sm_{capability}"), "-std=c++17".into()]).is_err() {
+            if nvrtc::compile_program(program, &[format!("-arch=sm_{capability}{suffix}"), "-std=c++17".into()])
+                .is_err()
+            {
                 let log = nvrtc::get_program_log(program)?;
                 bail!(
                     "cannot compile {source:?} for sm_{capability}: {}",

@@ -3,12 +3,13 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::cublas::CudaBlas;
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{
-    self, CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DeviceRepr, LaunchConfig, sys,
+    self, CudaContext, CudaEvent, CudaFunction, CudaModule, CudaSlice, CudaStream, DeviceRepr, LaunchConfig, sys,
 };
 use cudarc::nvrtc::Ptx;
 use latentq_kernels::Source;
@@ -22,8 +23,6 @@ use crate::{OutOfMemory, Shape, Tensor};
 
 /// BF16 and TF32 tensor cores start with Ampere.
 const LEAST_CAPABILITY: i32 = 80;
-/// Every supported GPU gives a block this much shared memory when asked.
-const SHARED_BYTES: i32 = 96 << 10;
 
 #[derive(Default)]
 struct Loaded {
@@ -38,10 +37,14 @@ pub struct Gpu {
     pub stream: Arc<CudaStream>,
     pub blas: Mutex<CudaBlas>,
     pub staging: Mutex<Staging>,
-    capability: i32,
+    /// Its compute capability, such as 90.
+    pub capability: i32,
+    pub processors: usize,
+    /// The shared memory that a block gets when it asks.
+    pub shared_bytes: usize,
     loaded: Mutex<Loaded>,
-    /// The time of each kernel, when `LATENTQ_PROFILE` is set. Measuring makes every launch wait.
-    timings: Option<Mutex<BTreeMap<&'static str, (usize, Duration)>>>,
+    /// An event on either side of each kernel, when `LATENTQ_PROFILE` is set.
+    timings: Option<Mutex<Vec<(&'static str, [CudaEvent; 2])>>>,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -69,7 +72,8 @@ impl Gpu {
             driver::result::mem_pool::set_attribute(pool, attribute, (&raw mut keep).cast())?;
         }
         let stream = context.new_stream()?;
-        let common = || [Source::Codec, Source::Elementwise, Source::Rows, Source::Factor].into_par_iter();
+        let common =
+            || [Source::Codec, Source::Elementwise, Source::Rows, Source::Routing, Source::Factor].into_par_iter();
         let (blas, (staging, compiled)) = rayon::join(
             || CudaBlas::new(stream.clone()),
             || {
@@ -85,6 +89,8 @@ impl Gpu {
             memory: context.mem_get_info()?.0 as u64,
             blas: Mutex::new(blas?),
             staging: Mutex::new(staging?),
+            processors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
             stream,
             capability,
             loaded: Mutex::default(),
@@ -104,7 +110,12 @@ impl Gpu {
     }
 
     pub fn blank(&self, shape: Shape) -> Result<Tensor> {
-        Ok(Tensor::new(Storage::Cuda(self.allocate(shape.iter().product())?), shape))
+        self.blank_of(shape, false)
+    }
+
+    pub fn blank_of(&self, shape: Shape, is_narrow: bool) -> Result<Tensor> {
+        let memory = self.allocate(shape.iter().product::<usize>() * if is_narrow { 2 } else { 4 })?;
+        Ok(Tensor::new(Storage::Cuda { memory, is_narrow }, shape))
     }
 
     fn function(&self, source: Source, name: &'static str) -> Result<Arc<CudaFunction>> {
@@ -119,7 +130,7 @@ impl Gpu {
         }
         let function = Arc::new(loaded.modules[&source].load_function(name)?);
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        function.set_attribute(attribute, SHARED_BYTES - function.shared_size_bytes()?)?;
+        function.set_attribute(attribute, self.shared_bytes as i32 - function.shared_size_bytes()?)?;
         loaded.functions.insert((source, name), function.clone());
         Ok(function)
     }
@@ -144,19 +155,21 @@ impl Gpu {
         self.stream.context().bind_to_thread()?;
         let failed = || format!("`{name}` failed on {}", self.description);
         let Some(timings) = &self.timings else { return work().with_context(failed) };
-        self.stream.synchronize()?;
-        let (start, result) = (Instant::now(), work().with_context(failed)?);
-        self.stream.synchronize().with_context(failed)?;
-        let mut timings = lock(timings);
-        let (calls, time) = timings.entry(name).or_default();
-        (*calls, *time) = (*calls + 1, *time + start.elapsed());
+        let mark = || self.stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
+        let (start, result) = (mark()?, work().with_context(failed)?);
+        let end = mark()?;
+        lock(timings).push((name, [start, end]));
         Ok(result)
     }
 
+    /// Since the last call.
     pub fn timings(&self) -> Vec<(&'static str, usize, Duration)> {
-        let list = |timings| {
-            lock::<BTreeMap<_, _>>(timings).iter().map(|(&name, &(calls, time))| (name, calls, time)).collect()
-        };
-        self.timings.as_ref().map_or_else(Vec::new, list)
+        let mut totals = BTreeMap::<_, (usize, Duration)>::new();
+        for (name, [start, end]) in self.timings.iter().flat_map(|timings| std::mem::take(&mut *lock(timings))) {
+            let (calls, time) = totals.entry(name).or_default();
+            *calls += 1;
+            *time += Duration::from_secs_f32(start.elapsed_ms(&end).unwrap_or(0.0) / 1e3);
+        }
+        totals.into_iter().map(|(name, (calls, time))| (name, calls, time)).collect()
     }
 }

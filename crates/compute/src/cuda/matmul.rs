@@ -7,23 +7,13 @@ use anyhow::Result;
 use cudarc::cublas::sys::{
     self, cublasComputeType_t as Compute, cublasOperation_t as Operation, cudaDataType_t as Type,
 };
-use cudarc::driver::CudaSlice;
-use latentq_kernels::Source;
 
 use super::Cuda;
-use super::arguments::{RawView, address, four_per_thread, optional};
+use super::arguments::{RawView, address};
 use super::gpu::lock;
-use crate::{Backend, Gather, Groups, Precision, Product, Tensor, View, ViewMut, Weights};
+use crate::{Gather, Product, View, ViewMut};
 
-/// Rows in one product of a grouped projection.
-pub const GROUP_TILE: usize = 128;
 const ALGORITHM: sys::cublasGemmAlgo_t = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
-
-/// Dense matrices in the type that products read.
-enum Operand {
-    Wide(Tensor),
-    Narrow(CudaSlice<u16>),
-}
 
 #[derive(Clone, Copy)]
 struct Side {
@@ -43,18 +33,17 @@ impl Side {
             assert!(row_stride == 1 || rows == 1, "an operand has adjacent values along one axis");
             (Operation::CUBLAS_OP_T, column_stride.max(rows.into()))
         };
-        Self { data: view.data, kind: Type::CUDA_R_32F, operation, leading: leading as i32, matrix_stride }
+        let kind = if view.narrow == 0 { Type::CUDA_R_32F } else { Type::CUDA_R_16BF };
+        Self { data: view.data, kind, operation, leading: leading as i32, matrix_stride }
     }
-}
 
-impl Operand {
-    /// The side, and the bytes in one of its rows.
-    fn side(&self, width: usize, operation: Operation) -> (Side, usize) {
-        let (data, kind, size) = match self {
-            Self::Wide(tensor) => (tensor.raw().data, Type::CUDA_R_32F, 4),
-            Self::Narrow(memory) => (address(memory), Type::CUDA_R_16BF, 2),
-        };
-        (Side { data, kind, operation, leading: width as i32, matrix_stride: 0 }, width * size)
+    /// Dense `[outputs, inputs]` weights at `data`, transposed, of the same type as this operand.
+    fn weights(self, data: u64, inputs: usize) -> Self {
+        Self { data, operation: Operation::CUBLAS_OP_T, leading: inputs as i32, matrix_stride: 0, ..self }
+    }
+
+    fn row_bytes(self) -> usize {
+        self.leading as usize * if self.kind == Type::CUDA_R_32F { 4 } else { 2 }
     }
 }
 
@@ -64,7 +53,7 @@ fn pointer(value: &f32) -> *const c_void {
 
 impl Cuda {
     fn gemm(&self, name: &'static str, out: RawView, [a, b]: [Side; 2], depth: usize, product: Product) -> Result<()> {
-        let rounds = a.kind == Type::CUDA_R_32F && self.precision == Precision::Fast && !product.exact;
+        let rounds = a.kind == Type::CUDA_R_32F && self.is_fast() && !product.exact;
         let compute = if rounds { Compute::CUBLAS_COMPUTE_32F_FAST_TF32 } else { Compute::CUBLAS_COMPUTE_32F };
         let ([count, rows, columns], c, keep) = (out.shape, Side::of(out), f32::from(product.accumulate));
         assert!(c.operation == Operation::CUBLAS_OP_N);
@@ -107,82 +96,48 @@ impl Cuda {
         self.gemm(name, out.raw(), [Side::of(a.raw()), Side::of(b.raw())], a.width(), product)
     }
 
-    /// Dense BF16 rows.
-    pub(super) fn narrow(&self, x: View, gather: Gather) -> Result<CudaSlice<u16>> {
-        let (shape, mut source) = (gather.shape(x.shape), x.raw());
-        let (picks, factors) = (self.gpu.upload_optional(gather.rows)?, self.gpu.upload_optional(gather.factors)?);
-        let (out, config) = (self.gpu.allocate(shape.iter().product())?, four_per_thread(shape, x));
-        source.shape[1] = shape[1] as i32;
-        self.gpu.launch(
-            Source::Codec,
-            "narrow",
-            config,
-            &[&address(&out), &source, &optional(&picks), &optional(&factors)],
-        )?;
-        Ok(out)
-    }
-
     pub(super) fn add_gram_of_rows(&self, out: ViewMut, x: View, gather: Gather) -> Result<()> {
-        let [count, rows, width] = gather.shape(x.shape);
-        assert!(out.shape == [count, width, width] && gather.columns.is_none());
-        let operand = if self.precision == Precision::Fast {
-            Operand::Narrow(self.narrow(x, gather)?)
-        } else {
-            Operand::Wide(self.gather(x, gather)?)
-        };
-        let side = |operation| Side { matrix_stride: (rows * width) as i64, ..operand.side(width, operation).0 };
-        self.gemm("Hessian", out.raw(), [Operation::CUBLAS_OP_T, Operation::CUBLAS_OP_N].map(side), rows, Product::ADD)
+        let picks = gather.rows.is_some() || gather.factors.is_some();
+        let is_ready = !picks && self.is_fast() && x.suits_tensor_cores();
+        let gathered = (!is_ready).then(|| self.gather_as(x, gather, self.is_fast())).transpose()?;
+        let x = gathered.as_ref().map_or(x, crate::Tensor::view);
+        assert!(out.shape == [x.shape[0], x.width(), x.width()] && gather.columns.is_none());
+        self.gemm("Hessian", out.raw(), [Side::of(x.transposed().raw()), Side::of(x.raw())], x.shape[1], Product::ADD)
     }
 
-    pub(super) fn prepare_weights(&self, weights: Tensor) -> Result<Weights> {
-        let shape = weights.shape;
-        let form = if self.precision == Precision::Fast {
-            Operand::Narrow(self.narrow(weights.view(), Gather::default())?)
-        } else {
-            Operand::Wide(weights)
-        };
-        Ok(Weights { shape, form: Box::new(form) })
+    /// `out = x · weightsᵀ`, for dense weights of the type of `x`.
+    pub(super) fn multiply_by_weights(&self, out: RawView, x: View, weights: u64) -> Result<()> {
+        let a = Side::of(x.raw());
+        self.gemm("projection", out, [a, a.weights(weights, x.width())], x.width(), Product::ASSIGN.exact())
     }
 
-    pub(super) fn project_rows(&self, x: View, weights: &Weights, groups: Option<Groups>) -> Result<Tensor> {
-        let (form, [count, outputs, inputs]) =
-            (weights.form.downcast_ref().expect("weights prepared on the GPU"), weights.shape);
-        assert_eq!([x.shape[0], groups.map_or(1, |groups| groups.ends.len()), x.width()], [1, count, inputs]);
-        let picks = groups.and_then(|groups| groups.sources);
-        let gathered = match form {
-            Operand::Narrow(_) => Some(Operand::Narrow(self.narrow(x, Gather { rows: picks, ..Gather::default() })?)),
-            Operand::Wide(_) if picks.is_none() => None,
-            Operand::Wide(_) => Some(Operand::Wide(self.gather(x, Gather { rows: picks, ..Gather::default() })?)),
-        };
-        let (a, a_row) = match &gathered {
-            Some(gathered) => gathered.side(inputs, Operation::CUBLAS_OP_N),
-            None => (Side::of(x.raw_rows()), x.strides[1] * size_of::<f32>()),
-        };
-        let (b, b_row) = form.side(inputs, Operation::CUBLAS_OP_T);
-        let out = self.gpu.blank([1, picks.map_or(x.shape[1], <[u32]>::len), outputs])?;
-        let Some(Groups { ends, .. }) = groups else {
-            self.gemm("projection", out.raw(), [a, b], inputs, Product::ASSIGN.exact())?;
-            return Ok(out);
-        };
-
-        // One batched call over equal tiles of rows, each pointing at its group's matrix.
-        assert!(ends.last() == Some(&out.shape[1]) && ends.iter().all(|end| end.is_multiple_of(GROUP_TILE)));
-        let tiles = || (0..out.shape[1]).step_by(GROUP_TILE);
-        let matrices = tiles().map(|row| b.data + (ends.partition_point(|&end| end <= row) * outputs * b_row) as u64);
-        let (results, c_row) = (out.raw().data, outputs * size_of::<f32>());
-        let rows =
-            tiles().map(|row| a.data + (row * a_row) as u64).chain(tiles().map(|row| results + (row * c_row) as u64));
-        let table = self.gpu.upload(&matrices.chain(rows).collect::<Vec<_>>())?;
+    /// The same for a stack, in one batched call over tiles of rows, each of which points at its run's matrix.
+    pub(super) fn multiply_in_tiles(
+        &self,
+        out: RawView,
+        x: View,
+        weights: u64,
+        ends: &[usize],
+        tile: usize,
+    ) -> Result<()> {
+        let ([_, rows, inputs], outputs) = (x.shape, out.shape[2] as usize);
+        assert!(ends.last() == Some(&rows) && ends.iter().all(|end| end.is_multiple_of(tile)));
+        let (a, c, tiles) = (Side::of(x.raw()), Side::of(out), || (0..rows).step_by(tile));
+        let b = a.weights(weights, inputs);
+        let matrices =
+            tiles().map(|row| b.data + (ends.partition_point(|&end| end <= row) * outputs * b.row_bytes()) as u64);
+        let starts = |side: Side| tiles().map(move |row| side.data + (row * side.row_bytes()) as u64);
+        let table = self.gpu.upload(&matrices.chain(starts(a)).chain(starts(c)).collect::<Vec<_>>())?;
         let list = |index: usize| address(&table) + (index * tiles().len() * size_of::<u64>()) as u64;
         self.gpu.timed("grouped projection", || {
-            // SAFETY: each pointer of the table starts a whole tile or matrix of memory that this function holds.
+            // SAFETY: each pointer of the table starts a whole tile or matrix of memory that the caller holds.
             let status = unsafe {
                 sys::cublasGemmBatchedEx(
                     *lock(&self.gpu.blas).handle(),
                     b.operation,
                     a.operation,
                     outputs as i32,
-                    GROUP_TILE as i32,
+                    tile as i32,
                     inputs as i32,
                     pointer(&1.0),
                     list(0) as _,
@@ -193,15 +148,14 @@ impl Cuda {
                     a.leading,
                     pointer(&0.0),
                     list(2) as _,
-                    Type::CUDA_R_32F,
-                    outputs as i32,
+                    c.kind,
+                    c.leading,
                     tiles().len() as i32,
                     Compute::CUBLAS_COMPUTE_32F,
                     ALGORITHM,
                 )
             };
             Ok(status.result()?)
-        })?;
-        Ok(out)
+        })
     }
 }

@@ -1,13 +1,18 @@
 //! The CUDA back end: cuBLAS for products and the kernels of `latentq-kernels` for the rest, on one stream.
 
 mod arguments;
+mod attention;
 pub mod compile;
 mod gpu;
 mod matmul;
-mod mixers;
+mod projection;
+mod recurrence;
 mod rounding;
+mod routing;
+mod stack;
 mod transfer;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,12 +20,13 @@ use anyhow::Result;
 use latentq_codec::{Element, Format, Stored};
 use latentq_kernels::Source;
 
-use self::arguments::{ByValue, address, blocks, four_per_thread, optional, warp_per_row};
+use self::arguments::{ByValue, address, batch, blocks, four_per_thread, optional, warp_per_row};
 use self::gpu::Gpu;
 use crate::tensor::Storage;
 use crate::{
-    Activation, Backend, Divergence, Function, Gather, Groups, Panel, Precision, Product, Reduction, Refinement,
-    Routes, Scan, Selection, Shape, Tensor, Update, View, ViewMut, Weights,
+    Activation, Backend, Dispatch, Divergence, Function, Gather, Groups, InputRows, Lender, Panel, Placement,
+    Precision, Product, Reduction, Refinement, Routes, Routing, Scan, Selection, Shape, Tensor, Update, View, ViewMut,
+    Weights,
 };
 
 #[derive(Clone)]
@@ -28,16 +34,56 @@ pub struct Cuda {
     gpu: Arc<Gpu>,
     precision: Precision,
     pub memory: u64,
+    /// Whether results may be BF16 under `fast`.
+    pub narrows: bool,
 }
 
 impl Cuda {
     pub fn open(number: usize, precision: Precision) -> Result<Self> {
         let gpu = Arc::new(Gpu::open(number)?);
-        Ok(Self { memory: gpu.memory, gpu, precision })
+        Ok(Self { memory: gpu.memory, gpu, precision, narrows: false })
     }
 
     pub fn at(&self, precision: Precision) -> Self {
         Self { precision, ..self.clone() }
+    }
+
+    fn is_fast(&self) -> bool {
+        self.precision == Precision::Fast
+    }
+
+    /// Picks rows and columns, into BF16 or F32.
+    fn gather_as(&self, x: View, gather: Gather, is_narrow: bool) -> Result<Tensor> {
+        let (shape, gpu) = (gather.shape(x.shape), &self.gpu);
+        let (rows, columns) = (gpu.upload_optional(gather.rows)?, gpu.upload_optional(gather.columns)?);
+        let factors = gpu.upload_optional(gather.factors)?;
+        self.gather_listed(
+            gpu.blank_of(shape, is_narrow)?,
+            x,
+            [optional(&rows), optional(&columns), optional(&factors)],
+        )
+    }
+
+    /// The lists of a [`Gather`] are on the GPU, or null.
+    fn gather_listed(&self, out: Tensor, x: View, [rows, columns, factors]: [u64; 3]) -> Result<Tensor> {
+        let config = four_per_thread(out.shape, x);
+        self.gpu.launch(Source::Elementwise, "gather", config, &[&out.raw(), &x.raw(), &rows, &columns, &factors])?;
+        Ok(out)
+    }
+
+    /// Gives `work` the views in F32, or in BF16 that suits the tensor cores, copying only those that are not.
+    fn with_type<const N: usize, T>(
+        &self,
+        views: [View; N],
+        is_narrow: bool,
+        work: impl FnOnce([View; N]) -> Result<T>,
+    ) -> Result<T> {
+        let copy = |x: &View| {
+            let suits = if is_narrow { x.suits_tensor_cores() } else { !x.is_narrow() };
+            (!suits).then(|| self.gather_as(*x, Gather::default(), is_narrow)).transpose()
+        };
+        let copies = views.iter().map(copy).collect::<Result<Vec<_>>>()?;
+        work(std::array::from_fn(|at| copies[at].as_ref().map_or(views[at], Tensor::view)))
     }
 }
 
@@ -59,17 +105,21 @@ impl Backend for Cuda {
     }
 
     fn group_alignment(&self) -> usize {
-        matmul::GROUP_TILE
+        projection::GROUP_TILE
     }
 
     fn zeros(&self, shape: Shape) -> Result<Tensor> {
-        let mut memory = self.gpu.allocate(shape.iter().product())?;
+        let mut memory = self.gpu.allocate(shape.iter().product::<usize>() * size_of::<f32>())?;
         self.gpu.timed("zeros", || Ok(self.gpu.stream.memset_zeros(&mut memory)?))?;
-        Ok(Tensor::new(Storage::Cuda(memory), shape))
+        Ok(Tensor::new(Storage::Cuda { memory, is_narrow: false }, shape))
     }
 
     fn blank(&self, shape: Shape) -> Result<Tensor> {
         self.gpu.blank(shape)
+    }
+
+    fn blank_result(&self, shape: Shape) -> Result<Tensor> {
+        self.gpu.blank_of(shape, self.narrows && self.is_fast())
     }
 
     fn load(&self, shape: Shape, pieces: &[Stored]) -> Result<Tensor> {
@@ -77,7 +127,7 @@ impl Backend for Cuda {
     }
 
     fn download(&self, x: View) -> Result<Vec<f32>> {
-        let dense = (!x.is_dense()).then(|| self.gather(x, Gather::default())).transpose()?;
+        let dense = (!x.is_dense() || x.is_narrow()).then(|| self.gather(x, Gather::default())).transpose()?;
         self.gpu.download(dense.as_ref().map_or(x, Tensor::view).raw().data, x.size())
     }
 
@@ -85,12 +135,22 @@ impl Backend for Cuda {
         self.prepare_weights(weights)
     }
 
+    fn hold(&self, shape: Shape, pieces: Vec<Box<dyn Lender>>) -> Result<Weights> {
+        self.hold_weights(shape, &pieces.iter().map(|piece| piece.stored()).collect::<Vec<_>>())
+    }
+
+    fn look_up(&self, weights: &Weights, rows: &[u32], factor: f32) -> Result<Tensor> {
+        assert!(rows.iter().all(|&row| (row as usize) < weights.shape[1]));
+        let (out, rows) = (self.blank([1, rows.len(), weights.shape[2]])?, self.gpu.upload(rows)?);
+        stack::Stack::of(weights).expand(&self.gpu, out, address(&rows), factor)
+    }
+
     fn project(&self, x: View, weights: &Weights, groups: Option<Groups>) -> Result<Tensor> {
         self.project_rows(x, weights, groups)
     }
 
     fn multiply(&self, out: ViewMut, a: View, b: View, product: Product) -> Result<()> {
-        self.multiply_views(out, a, b, product)
+        self.with_type([a, b], false, |[a, b]| self.multiply_views(out, a, b, product))
     }
 
     fn add_gram(&self, out: ViewMut, x: View, gather: Gather) -> Result<()> {
@@ -116,7 +176,7 @@ impl Backend for Cuda {
             Activation::ReluSquared => (2, 0.0, 0.0),
         };
         let width = x.width() / activation.branches();
-        let out = self.blank([x.shape[0], x.shape[1], width])?;
+        let out = self.blank_result([x.shape[0], x.shape[1], width])?;
         let (gates, ups) = (x.columns(0..width).raw(), x.columns(x.width() - width..x.width()).raw());
         let config = four_per_thread(out.shape, x);
         self.gpu.launch(
@@ -129,7 +189,7 @@ impl Backend for Cuda {
     }
 
     fn normalize(&self, x: View, weight: View, epsilon: f32) -> Result<Tensor> {
-        let (out, weight) = (self.blank(x.shape)?, weight.broadcast(x.shape).raw());
+        let (out, weight) = (self.blank_result(x.shape)?, weight.broadcast(x.shape).raw());
         self.gpu.launch(
             Source::Rows,
             "normalize",
@@ -147,62 +207,48 @@ impl Backend for Cuda {
     }
 
     fn gather(&self, x: View, gather: Gather) -> Result<Tensor> {
-        let (out, gpu) = (self.blank(gather.shape(x.shape))?, &self.gpu);
-        let (rows, columns) = (gpu.upload_optional(gather.rows)?, gpu.upload_optional(gather.columns)?);
-        let (factors, config) = (gpu.upload_optional(gather.factors)?, four_per_thread(out.shape, x));
-        gpu.launch(
-            Source::Elementwise,
-            "gather",
-            config,
-            &[&out.raw(), &x.raw(), &optional(&rows), &optional(&columns), &optional(&factors)],
-        )?;
-        Ok(out)
+        self.gather_as(x, gather, false)
     }
 
-    fn combine(&self, x: View, picks: &[u32], weights: &[f32], per_row: usize) -> Result<Tensor> {
-        assert!(picks.len() == weights.len() && picks.iter().max().is_none_or(|&last| (last as usize) < x.shape[1]));
-        let out = self.blank([1, picks.len() / per_row, x.width()])?;
-        let (picks, weights, config) =
-            (self.gpu.upload(picks)?, self.gpu.upload(weights)?, four_per_thread(out.shape, x));
-        self.gpu.launch(
-            Source::Elementwise,
-            "combine",
-            config,
-            &[&out.raw(), &x.raw(), &address(&picks), &address(&weights), &(per_row as i32)],
-        )?;
-        Ok(out)
+    fn scatter(&self, targets: Vec<ViewMut>, x: View) -> Result<()> {
+        assert!(targets.len() == x.shape[0] && targets.iter().all(|out| out.shape == [1, x.shape[1], x.width()]));
+        let targets = batch(targets.iter().map(ViewMut::raw));
+        self.gpu.launch(Source::Elementwise, "scatter", four_per_thread(x.shape, x), &[&targets, &x.raw()])
     }
 
-    fn route(&self, logits: View, bias: Option<View>, rule: Selection) -> Result<Routes> {
-        assert!(rule.fits(logits.width()) && bias.is_none_or(|bias| bias.shape == [1, 1, logits.width()]));
-        let (count, bias) = (logits.lines() * rule.per_token, bias.map_or(0, |bias| bias.raw_rows().data));
-        let (experts, weights) = (self.gpu.allocate::<u32>(count)?, self.gpu.allocate::<f32>(count)?);
-        let sizes = [rule.softmax.into(), rule.renormalize.into(), rule.per_token, rule.groups, rule.kept_groups]
-            .map(|size| size as u32);
-        let raw =
-            ByValue(std::array::from_fn::<u32, 6, _>(|at| sizes.get(at).copied().unwrap_or(rule.scale.to_bits())));
-        let config = warp_per_row(logits.lines(), logits.width() + rule.groups);
-        self.gpu.launch(
-            Source::Rows,
-            "route",
-            config,
-            &[&address(&experts), &address(&weights), &logits.raw_rows(), &bias, &raw],
-        )?;
-        let (experts, weights) =
-            (self.gpu.download(address(&experts), count)?, self.gpu.download(address(&weights), count)?);
-        Ok(Routes { per_token: rule.per_token, experts, weights })
+    fn find_largest(&self, x: View) -> Result<Vec<Option<u32>>> {
+        let (out, config) = (self.gpu.allocate::<u32>(x.lines())?, blocks([x.lines(), 1], [32, 32], 0));
+        self.gpu.launch(Source::Rows, "find_largest", config, &[&address(&out), &x.raw_rows()])?;
+        let places = self.gpu.download::<u32>(address(&out), x.lines())?;
+        Ok(places.into_iter().map(|place| (place != u32::MAX).then_some(place)).collect())
     }
 
-    fn convolve(&self, x: View, taps: View) -> Result<Tensor> {
-        assert_eq!(taps.width(), x.width());
-        let out = self.blank(x.shape)?;
-        self.gpu.launch(
-            Source::Elementwise,
-            "convolve",
-            four_per_thread(x.shape, x),
-            &[&out.raw(), &x.raw(), &taps.raw()],
-        )?;
-        Ok(out)
+    fn route(&self, logits: View, bias: Option<View>, rule: Selection) -> Result<Routing> {
+        self.gpu.route(logits, bias, rule)
+    }
+
+    fn routes(&self, routing: &Routing) -> Result<Routes> {
+        self.gpu.routes(routing)
+    }
+
+    fn dispatch<'a>(&self, routing: &'a Routing, experts: Range<usize>) -> Result<Option<Dispatch<'a>>> {
+        self.gpu.dispatch(routing, experts)
+    }
+
+    fn placement(&self, dispatch: &Dispatch) -> Result<Placement> {
+        self.gpu.placement(dispatch)
+    }
+
+    fn project_routed(&self, x: View, rows: InputRows, weights: &Weights, dispatch: &Dispatch) -> Result<Tensor> {
+        self.project_dispatched(x, rows, weights, dispatch)
+    }
+
+    fn combine(&self, x: View, dispatch: &Dispatch) -> Result<Tensor> {
+        self.gpu.combine(self.blank_result([1, dispatch.routing.tokens, x.width()])?, x, dispatch)
+    }
+
+    fn convolve(&self, x: View, taps: View, pasts: Vec<ViewMut>) -> Result<Tensor> {
+        self.convolve_runs(x, taps, &pasts)
     }
 
     fn rotate(&self, x: ViewMut, table: View) -> Result<()> {
@@ -221,6 +267,14 @@ impl Backend for Cuda {
 
     fn attend(&self, queries: View, keys: View, values: View, length: usize, scale: f32) -> Result<Tensor> {
         self.attend_causally(queries, keys, values, length, scale)
+    }
+
+    fn attend_latest(&self, queries: View, pasts: &[[View; 2]], scale: f32) -> Result<Tensor> {
+        self.attend_in_spans(queries, pasts, scale)
+    }
+
+    fn step(&self, scan: Scan, states: Vec<ViewMut>) -> Result<Tensor> {
+        self.step_states(scan, &states)
     }
 
     fn scan(&self, scan: Scan, states: &mut Tensor) -> Result<Tensor> {

@@ -82,7 +82,6 @@ impl Gpu {
     }
 
     /// Runs of bytes, end to end.
-    #[expect(dead_code)]
     pub fn upload_joined<'a>(&self, pieces: impl Iterator<Item = &'a [u8]>) -> Result<CudaSlice<u8>> {
         let mut runs = Runs::default();
         for bytes in pieces {

@@ -1,3 +1,4 @@
+mod experts;
 mod mixers;
 mod products;
 mod rounding;
@@ -9,14 +10,20 @@ use latentq_kernels::Source;
 
 type Check = fn(&Bench) -> Result<()>;
 
-pub const ALL: [(&str, Check); 11] = [
+pub const ALL: [(&str, Check); 17] = [
     ("products", products::products),
     ("grouped_projection", products::grouped_projection),
+    ("held_weights", experts::held_weights),
+    ("routed_experts", experts::routed_experts),
     ("cholesky", products::cholesky),
     ("elementwise", rows::elementwise),
     ("routing", rows::routing),
     ("divergence", rows::divergence),
     ("attention", mixers::attention),
+    ("attention_over_a_past", mixers::attention_over_a_past),
+    ("convolution", mixers::convolution),
+    ("long_rows_give_their_largest", rows::largest),
+    ("results_may_be_narrow", rows::narrow_results),
     ("scans_match_the_recurrences", mixers::scans),
     ("codecs_match_the_host", rounding::codecs),
     ("activations_round_as_on_the_host", rounding::activations),
@@ -65,17 +72,26 @@ impl Bench {
 }
 
 pub fn kernels_compile(capability: i32) -> Result<()> {
-    let scans = [true, false].map(|exact| Source::Scan { key_width: 128, exact });
+    let scans = [true, false].map(|exact| Source::Scan { key_width: 128, exact, stages: 2 });
+    let stored = [("E2M1_CODES", 3, true), ("INT8_CODES", 2, false)].map(|(code, scalar, is_fine)| Source::Stored {
+        code,
+        scalar,
+        is_fine,
+    });
+    let on_hopper = (capability == 90).then_some(Source::HopperAttention([192, 128]));
     let sources = [
         Source::Codec,
         Source::Elementwise,
         Source::Rows,
+        Source::Routing,
         Source::Factor,
+        Source::Convolution(4),
+        Source::Latest,
         Source::Attention([192, 128]),
         Source::Rounding(16),
         Source::Rounding(128),
     ];
-    for source in sources.into_iter().chain(scans) {
+    for source in sources.into_iter().chain(scans).chain(stored).chain(on_hopper) {
         ensure!(compile_kernels(source, capability)?.starts_with(b"\x7fELF"), "{source:?} gave no machine code");
     }
     Ok(())

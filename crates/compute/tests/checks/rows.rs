@@ -55,7 +55,7 @@ pub fn routing(bench: &Bench) -> Result<()> {
         (bench.random([1, tokens, experts], 2)?, bench.random([1, 1, experts], 3)?);
     for (softmax, groups, kept_groups, per_token) in [(true, 1, 1, 40), (false, 1, 1, 1), (false, 6, 2, 9)] {
         let rule = Selection { softmax, renormalize: !softmax, per_token, groups, kept_groups, scale: 2.5 };
-        let routes = bench.device.route(logits.view(), Some(bias.view()), rule)?;
+        let routes = bench.device.routes(&bench.device.route(logits.view(), Some(bias.view()), rule)?)?;
         for (token, row) in values.chunks(experts).enumerate() {
             let scores: Vec<_> = if softmax {
                 log_softmax(row).into_iter().map(f64::exp).collect()
@@ -105,6 +105,37 @@ pub fn divergence(bench: &Bench) -> Result<()> {
             ensure!((f64::from(found.log_probability[side]) - logs[targets[row] as usize]).abs() < 1e-5);
             ensure!(logs.iter().all(|log| *log <= logs[found.top[side] as usize]));
         }
+    }
+    Ok(())
+}
+
+pub fn largest(bench: &Bench) -> Result<()> {
+    let (width, mut values) = (50_001, noise(4 * 50_001, 6));
+    for (at, value) in
+        [(50_000, 2.0), (width + 40_000, 2.0), (width + 7, 2.0), (2 * width + 9, f32::NAN), (3 * width, f32::INFINITY)]
+    {
+        values[at] = value;
+    }
+    let found = bench.device.find_largest(bench.device.upload([1, 4, width], &values)?.view())?;
+    ensure!(found == [Some(50_000), Some(7), None, None], "{found:?}");
+    Ok(())
+}
+
+/// Every kind of access to a result that may be BF16: whole rows, odd columns, a transposed view and a product.
+pub fn narrow_results(bench: &Bench) -> Result<()> {
+    let (device, tolerance) = (bench.device.narrowing(true), bench.product_tolerance());
+    for width in [37, 40] {
+        let ((x, values), mut result) = (bench.random([1, 9, width], 7)?, device.blank_result([1, 9, width])?);
+        device.assign(result.view_mut(), x.view())?;
+        device.add(result.view_mut().columns(1..width), 1.0, x.view().columns(0..width - 1))?;
+        let sum =
+            |at: usize| f64::from(values[at]) + if at.is_multiple_of(width) { 0.0 } else { f64::from(values[at - 1]) };
+        bench.expect("a sum", result.view(), &Vec::from_iter((0..9 * width).map(sum)), tolerance)?;
+        let turned = Vec::from_iter((0..9 * width).map(|at| sum(at % 9 * width + at / 9)));
+        bench.expect("its transpose", result.view().transposed(), &turned, tolerance)?;
+        let squares = Vec::from_iter((0..9).map(|row| (0..width).map(|at| sum(row * width + at).powi(2)).sum::<f64>()));
+        let product = device.product(result.view(), result.view().transposed(), latentq_compute::Product::ASSIGN)?;
+        bench.expect("a product", product.view().diagonal(), &squares, tolerance)?;
     }
     Ok(())
 }

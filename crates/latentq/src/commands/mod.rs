@@ -1,12 +1,14 @@
 //! One file for each command: its arguments, the call, and what it prints.
 
 pub mod analyze;
+pub mod bench;
 pub mod convert;
 pub mod eval;
 pub mod gate;
 pub mod inspect;
 pub mod logits;
 pub mod quantize;
+pub mod run;
 pub mod validate;
 
 use anyhow::Result;

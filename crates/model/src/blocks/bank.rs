@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use latentq_compute::{Activation, Device, Function, Groups, Product, Routes, Tensor, View};
+use latentq_compute::{Activation, Device, Dispatch, Function, InputRows, Product, Routing, Tensor, View};
 
 use crate::run::Projection;
 use crate::{Linear, Run, Vector};
@@ -62,39 +62,6 @@ pub struct Bank {
     pub basis: Option<Basis>,
 }
 
-/// Tokens sorted by expert, for one run of experts.
-struct Dispatch {
-    ends: Vec<usize>,
-    sources: Vec<u32>,
-    /// For each route, the row of its result, and its weight if its expert is in the run.
-    picks: Vec<u32>,
-    weights: Vec<f32>,
-}
-
-impl Dispatch {
-    fn new(routes: &Routes, experts: Range<usize>, alignment: usize) -> Self {
-        let local = |expert: u32| (expert as usize).checked_sub(experts.start).filter(|&index| index < experts.len());
-        let (mut next, mut ends) = (vec![0usize; experts.len()], Vec::with_capacity(experts.len()));
-        routes.experts.iter().filter_map(|&expert| local(expert)).for_each(|index| next[index] += 1);
-        for count in &mut next {
-            let start = ends.last().copied().unwrap_or(0);
-            ends.push(start + std::mem::replace(count, start).next_multiple_of(alignment));
-        }
-        let (rows, count) = (ends[ends.len() - 1], routes.experts.len());
-        let mut dispatch = Self { ends, sources: vec![0; rows], picks: vec![0; count], weights: vec![0.0; count] };
-        for (token, experts) in routes.experts.chunks(routes.per_token).enumerate() {
-            for (route, index) in
-                (token * routes.per_token..).zip(experts).filter_map(|(route, &expert)| Some((route, local(expert)?)))
-            {
-                (dispatch.sources[next[index]], dispatch.picks[route]) = (token as u32, next[index] as u32);
-                dispatch.weights[route] = routes.weights[route];
-                next[index] += 1;
-            }
-        }
-        dispatch
-    }
-}
-
 impl Bank {
     /// The width of its input and of its output.
     pub fn width(&self) -> usize {
@@ -107,27 +74,30 @@ impl Bank {
         let basis = basis.map(|basis| Basis { matrices: run.resolve(&basis.matrices).clone(), ..basis.clone() });
         let (linear, device) = (run.resolve(linear), run.device);
         let load = || {
+            let Some(basis) = &basis else { return run.projection(linear, experts.clone()) };
             let list: Vec<_> = experts.clone().collect();
-            let stored = linear.load(device, &list)?;
-            let whole = basis.as_ref().map(|basis| basis.expand(device, stored.view(), &list)).transpose()?;
-            Projection::new(device, whole.unwrap_or(stored), linear, experts.clone())
+            let whole = basis.expand(device, linear.load(device, &list)?.view(), &list)?;
+            Projection::new(device.prepare(whole)?, linear, experts.clone())
         };
-        if self.input.count > 1 && self.size() * size_of::<f32>() > device.working_memory() as usize / 2 {
+        if self.input.count > 1 && self.decoded_size(run) * size_of::<f32>() > device.working_memory() as usize / 2 {
             return load().map(Arc::new);
         }
         run.keep((linear.id, [experts.start as u64, basis.as_ref().map_or(0, |basis| basis.matrices.id.0)]), load)
     }
 
-    fn size(&self) -> usize {
-        self.output.size() * (self.activation.branches() + 1)
+    /// The weights that running all of it would decode.
+    fn decoded_size(&self, run: &Run) -> usize {
+        let stays_packed = run.resident.keeps_packed && self.basis.is_none();
+        if stays_packed { 0 } else { self.output.size() * (self.activation.branches() + 1) }
     }
 
-    fn apply(&self, run: &Run, x: View, experts: Range<usize>, groups: Option<Groups>) -> Result<Tensor> {
-        let inner = self.projection(run, &self.input, experts.clone())?.apply(run.device, x, groups)?;
+    fn apply(&self, run: &Run, x: View, experts: Range<usize>, dispatch: Option<&Dispatch>) -> Result<Tensor> {
+        let routed = |rows| dispatch.map(|dispatch| (dispatch, rows));
+        let inner =
+            self.projection(run, &self.input, experts.clone())?.apply(run.device, x, routed(InputRows::Tokens))?;
         let activated = run.device.activate(inner.view(), self.activation)?;
         drop(inner);
-        let groups = groups.map(|groups| Groups { sources: None, ..groups });
-        self.projection(run, &self.output, experts)?.apply(run.device, activated.view(), groups)
+        self.projection(run, &self.output, experts)?.apply(run.device, activated.view(), routed(InputRows::Dispatched))
     }
 
     /// Every token through the bank's only MLP.
@@ -137,19 +107,14 @@ impl Bank {
     }
 
     /// The weighted sum of each token's experts.
-    pub(crate) fn forward_routed(&self, run: &Run, x: View, routes: &Routes) -> Result<Tensor> {
-        run.observe(&self.input, x, Some(routes))?;
+    pub(crate) fn forward_routed(&self, run: &Run, x: View, routing: &Routing) -> Result<Tensor> {
+        run.observe(&self.input, x, Some(routing))?;
         let (device, count) = (run.device, self.input.count);
-        let at_once = (device.working_memory() as usize / 64 / (self.size() / count)).max(1);
+        let at_once = (device.working_memory() as usize / 64 / (self.decoded_size(run) / count).max(1)).max(1);
         let mut total: Option<Tensor> = None;
         for experts in (0..count).step_by(at_once).map(|start| start..count.min(start + at_once)) {
-            let Dispatch { ends, sources, picks, weights } =
-                Dispatch::new(routes, experts.clone(), device.group_alignment());
-            if sources.is_empty() {
-                continue;
-            }
-            let results = self.apply(run, x, experts, Some(Groups { ends: &ends, sources: Some(&sources) }))?;
-            let part = device.combine(results.view(), &picks, &weights, routes.per_token)?;
+            let Some(dispatch) = device.dispatch(routing, experts.clone())? else { continue };
+            let part = device.combine(self.apply(run, x, experts, Some(&dispatch))?.view(), &dispatch)?;
             match &mut total {
                 Some(total) => device.add(total.view_mut(), 1.0, part.view())?,
                 None => total = Some(part),

@@ -5,6 +5,7 @@ use latentq_compute::{Function, Gather, Scan, Tensor, Update, View};
 
 use super::recurrent::recur;
 use super::{Convolution, Decay, Norm};
+use crate::cache::Sequences;
 use crate::{Id, Linear, Run};
 
 /// Under the square root when queries and keys are scaled to unit length.
@@ -58,7 +59,7 @@ pub struct Delta {
 }
 
 impl Delta {
-    pub(crate) fn forward(&self, run: &Run, x: View, length: usize) -> Result<Tensor> {
+    pub(crate) fn forward(&self, run: &Run, x: View, sequences: &mut Sequences) -> Result<Tensor> {
         let (channels, inner) = (self.convolution.channels(), self.heads * self.value_width);
         match &self.inputs {
             DeltaInputs::Kimi { input, decay, gate } => {
@@ -72,7 +73,7 @@ impl Delta {
                 let decays = run.project(decay, decays)?;
                 let gate = gate.as_ref().map(|[down, up]| run.project(up, run.project(down, x)?.view())).transpose()?;
                 let gate = (Function::Sigmoid(1.0), gate.as_ref().map_or(full_gate, Tensor::view));
-                self.mix(run, mixed, [strengths, decays.view()], gate, length)
+                self.mix(run, mixed, [strengths, decays.view()], gate, sequences)
             }
             DeltaInputs::Qwen { input, rates, by_key_head } => {
                 let (mut projected, mut rates) = (run.project(input, x)?, run.project(rates, x)?);
@@ -82,7 +83,7 @@ impl Delta {
                     rates = self.ungroup(run, &rates, &[shared, shared])?;
                 }
                 let [mixed, gate] = projected.view().split([channels, inner]);
-                self.mix(run, mixed, rates.view().split([self.heads; 2]), (Function::Silu, gate), length)
+                self.mix(run, mixed, rates.view().split([self.heads; 2]), (Function::Silu, gate), sequences)
             }
         }
     }
@@ -107,10 +108,10 @@ impl Delta {
         mixed: View,
         [strengths, decays]: [View; 2],
         gate: (Function, View),
-        length: usize,
+        sequences: &mut Sequences,
     ) -> Result<Tensor> {
         let (device, key_heads, width) = (run.device, self.key_heads, self.key_width as f32);
-        let convolved = self.convolution.apply(run, mixed, length)?;
+        let convolved = self.convolution.apply(run, mixed, sequences)?;
         let [probes, values] = convolved.view().split([2 * key_heads * self.key_width, self.heads * self.value_width]);
         // Unit length is an RMS norm over the root of the width. Queries are divided by that root once more.
         let gains = run.constant(self.id, 2 * key_heads, || {
@@ -125,9 +126,9 @@ impl Delta {
             values: values.heads(self.value_width),
             log_decay: log_decay.view(),
             strength: Some(strengths.view().heads(1)),
-            length,
+            length: sequences.length,
         };
-        let mut results = self.norm.apply(run, recur(run, scan)?.view())?.joined();
+        let mut results = self.norm.apply(run, recur(run, scan, sequences)?.view())?.joined();
         device.update(results.view_mut(), Update::Multiply, gate.0, gate.1)?;
         run.project(&self.output, results.view())
     }

@@ -5,6 +5,7 @@ use latentq_compute::{Function, Scan, Tensor, Update, View};
 
 use super::recurrent::recur;
 use super::{Convolution, Decay, Norm};
+use crate::cache::Sequences;
 use crate::{Linear, Run, Vector};
 
 /// A selective state space with one rate of decay for each head.
@@ -34,11 +35,11 @@ pub struct Mamba {
 }
 
 impl Mamba {
-    pub(crate) fn forward(&self, run: &Run, x: View, length: usize) -> Result<Tensor> {
+    pub(crate) fn forward(&self, run: &Run, x: View, sequences: &mut Sequences) -> Result<Tensor> {
         let (device, projected) = (run.device, run.project(&self.input, x)?);
         let (inner, shared) = (self.heads * self.head_width, self.groups * self.state_width);
         let [gate, mixed, steps] = projected.view().split([inner, inner + 2 * shared, self.heads]);
-        let mut convolved = self.convolution.apply(run, mixed, length)?;
+        let mut convolved = self.convolution.apply(run, mixed, sequences)?;
         let [inputs, keys, queries] = convolved.view().split([inner, shared, shared]);
 
         let steps = self.decay.step(run, steps.heads(1), self.step_bounds)?;
@@ -46,8 +47,15 @@ impl Mamba {
         device.scale(values.view_mut(), steps.view())?;
         let log_decay = self.decay.times_rate(run, steps, -1.0)?;
         let (queries, keys) = (queries.heads(self.state_width), keys.heads(self.state_width));
-        let scan = Scan { queries, keys, values: values.view(), log_decay: log_decay.view(), strength: None, length };
-        let mut results = recur(run, scan)?.joined();
+        let scan = Scan {
+            queries,
+            keys,
+            values: values.view(),
+            log_decay: log_decay.view(),
+            strength: None,
+            length: sequences.length,
+        };
+        let mut results = recur(run, scan, sequences)?.joined();
 
         device.scale(
             convolved.view_mut().columns(0..inner).heads(self.head_width),

@@ -10,6 +10,7 @@ mod norm;
 mod recurrent;
 mod rope;
 
+pub(crate) use attention::Carried;
 pub use attention::{Attention, ValueResidual};
 pub use bank::{Bank, Basis};
 pub use delta::{Delta, DeltaInputs};

@@ -1,7 +1,7 @@
 //! A mixture of experts.
 
 use anyhow::Result;
-use latentq_compute::{Function, Selection, Tensor, Update, View};
+use latentq_compute::{Function, Routing, Selection, Tensor, Update, View};
 
 use super::{Bank, Norm};
 use crate::{Linear, Run, Vector};
@@ -41,17 +41,18 @@ pub struct Moe {
 }
 
 impl Moe {
-    pub(crate) fn forward(&self, run: &Run, x: View) -> Result<Tensor> {
+    pub(crate) fn forward(&self, run: &Run, x: View) -> Result<(Tensor, Routing)> {
         let (device, bias) = (run.device, self.choice_bias.as_ref().map(|bias| run.vector(bias, 1)).transpose()?);
-        let routes =
-            device.route(run.project(&self.router, x)?.view(), bias.as_deref().map(Tensor::view), self.selection)?;
+        // Rounded logits would change close choices.
+        let logits = Run { device: &device.narrowing(false), ..*run }.project(&self.router, x)?;
+        let routing = device.route(logits.view(), bias.as_deref().map(Tensor::view), self.selection)?;
         let mut total = match &self.latent {
             Some(Latent { down, norm, up }) => {
-                let sum = self.experts.forward_routed(run, run.project(down, x)?.view(), &routes)?;
+                let sum = self.experts.forward_routed(run, run.project(down, x)?.view(), &routing)?;
                 let normalized = norm.as_ref().map(|norm| norm.apply(run, sum.view())).transpose()?;
                 run.project(up, normalized.unwrap_or(sum).view())?
             }
-            None => self.experts.forward_routed(run, x, &routes)?,
+            None => self.experts.forward_routed(run, x, &routing)?,
         };
         if let Some(SharedExperts { mlp, gate }) = &self.shared {
             let mut shared = mlp.forward(run, x)?;
@@ -65,6 +66,6 @@ impl Moe {
             }
             device.add(total.view_mut(), 1.0, shared.view())?;
         }
-        Ok(total)
+        Ok((total, routing))
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use latentq_compute::{Function, Scan, Tensor, Update, View};
 
+use crate::cache::Sequences;
 use crate::{Run, Vector};
 
 /// A causal depthwise convolution, then SiLU.
@@ -28,14 +29,21 @@ impl Convolution {
         self.channels() * (self.taps() - 1)
     }
 
-    pub(crate) fn apply(&self, run: &Run, x: View, length: usize) -> Result<Tensor> {
+    pub(crate) fn apply(&self, run: &Run, x: View, sequences: &mut Sequences) -> Result<Tensor> {
         let taps = run.constant(self.weights[0].id, self.taps() + 1, || {
             let by_channel = self.weights.iter().map(Vector::values).collect::<Result<Vec<_>>>()?.concat();
             let mut rows = self.bias.as_ref().map_or_else(|| Ok(vec![0.0; x.width()]), Vector::values)?;
             rows.extend((0..self.taps()).flat_map(|tap| by_channel[tap..].iter().step_by(self.taps())));
             Ok(rows)
         })?;
-        Ok(run.device.convolve(x.sequences(length), taps.view())?.reshaped(x.shape()))
+        let shape = [1, self.taps() - 1, x.width()];
+        let pasts = sequences
+            .pasts
+            .iter_mut()
+            .filter(|_| self.taps() > 1)
+            .map(|past| Ok(past.inputs(run.device, shape)?.view_mut()))
+            .collect::<Result<_>>()?;
+        Ok(run.device.convolve(x.sequences(sequences.length), taps.view(), pasts)?.reshaped(x.shape()))
     }
 }
 
@@ -81,8 +89,15 @@ impl Decay {
     }
 }
 
-/// Runs a recurrence from an empty state.
-pub(super) fn recur(run: &Run, scan: Scan) -> Result<Tensor> {
+/// Runs a recurrence from each sequence's state, which starts empty.
+pub(super) fn recur(run: &Run, scan: Scan, sequences: &mut Sequences) -> Result<Tensor> {
     run.scan_observer.map_or(Ok(()), |observer| observer(scan))?;
-    run.device.scan(scan, &mut run.device.zeros(scan.state_shape())?)
+    let (device, [_, key_width, value_width]) = (run.device, scan.state_shape());
+    let own = [scan.values.shape()[1], key_width, value_width];
+    match &mut sequences.pasts[..] {
+        [] => device.scan(scan, &mut device.zeros(scan.state_shape())?),
+        [past] if scan.length > 1 => device.scan(scan, past.state(device, own)?),
+        pasts => device
+            .step(scan, pasts.iter_mut().map(|past| Ok(past.state(device, own)?.view_mut())).collect::<Result<_>>()?),
+    }
 }

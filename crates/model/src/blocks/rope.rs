@@ -1,12 +1,14 @@
 //! Rotary position embeddings.
 
 use std::f32::consts::TAU;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use latentq_checkpoint::Config;
 use latentq_compute::Tensor;
 use rayon::prelude::*;
 
+use crate::cache::Sequences;
 use crate::{Id, Run};
 
 /// Half-split rotation of the first dimensions of each head.
@@ -51,15 +53,41 @@ impl Rope {
         Ok(Self { id: Id::new(), frequencies })
     }
 
-    /// Rotates `[tokens, heads, width]` in place.
-    pub(crate) fn apply(&self, run: &Run, x: &mut Tensor, length: usize) -> Result<()> {
+    /// Each position's cosines, then its sines.
+    fn table(&self, positions: Vec<usize>) -> Vec<f32> {
         let row = |position: usize| {
             let angles = self.frequencies.iter().map(move |frequency| position as f32 * frequency);
             angles.clone().map(f32::cos).chain(angles.map(f32::sin))
         };
-        let table = run.constant(self.id, length, || {
-            Ok((0..length).into_par_iter().with_min_len(256).flat_map_iter(row).collect())
-        })?;
+        positions.into_par_iter().with_min_len(256).flat_map_iter(row).collect()
+    }
+
+    /// Rotates `[tokens, heads, width]` in place. Sequences that have a past keep their table in `latest`.
+    pub(crate) fn apply(
+        &self,
+        run: &Run,
+        x: &mut Tensor,
+        sequences: &Sequences,
+        latest: &mut Option<Rotations>,
+    ) -> Result<()> {
+        let Sequences { length, ref pasts } = *sequences;
+        let table = match latest {
+            _ if pasts.is_empty() => run.constant(self.id, length, || Ok(self.table((0..length).collect())))?,
+            Some(latest) if latest.frequencies == self.frequencies => latest.table.clone(),
+            _ => {
+                let values = self.table(pasts.iter().flat_map(|past| past.tokens..past.tokens + length).collect());
+                let table =
+                    Arc::new(run.device.upload([1, pasts.len() * length, 2 * self.frequencies.len()], &values)?);
+                latest.insert(Rotations { frequencies: self.frequencies.clone(), table }).table.clone()
+            }
+        };
         run.device.rotate(x.view_mut(), table.view())
     }
+}
+
+/// The table for the tokens of one pass, which layers with the same frequencies share.
+#[derive(Clone)]
+pub(crate) struct Rotations {
+    frequencies: Vec<f32>,
+    table: Arc<Tensor>,
 }
