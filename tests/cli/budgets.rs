@@ -83,6 +83,15 @@ fn sensitivity_of_another_checkpoint_is_refused() {
 }
 
 #[test]
+fn transformers_gets_a_plan_when_every_layer_is_at_an_edge() {
+    for (name, role) in [("qwen3-5-moe", "experts"), ("llama", "mlp")] {
+        let plan =
+            Scratch::with(name).json("quantize model --dry-run --method nearest --target transformers --edge-layers 9");
+        assert!(formats_of(&plan, role).iter().all(|format| format == "int8"), "{name}: {plan}");
+    }
+}
+
+#[test]
 fn targets_bind_the_plan() {
     let scratch = Scratch::with("k3-nano");
     let plan = |options: &str| scratch.json(&format!("quantize model --dry-run --method nearest {options}"));

@@ -6,7 +6,7 @@ use latentq_checkpoint::Checkpoint;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::support::{Scratch, Tensor, distance, number, read_tensors, root};
+use crate::support::{QUICK, Scratch, Tensor, distance, number, read_tensors, root};
 
 pub const TOKENS: [i64; 9] = [256, 3, 141, 59, 26, 5, 35, 89, 79];
 pub const NEAREST: &str = "--method nearest --target native";
@@ -168,6 +168,46 @@ fn mxfp4_becomes_nvfp4_exactly_up_to_a_spread_of_17() {
     let changed = before.iter().zip(&after).filter(|(before, after)| before != after).count();
     assert!((1..=32).contains(&changed));
     assert_eq!((&done["lossless"], &done["loss"]["changed_weights"]), (&json!(false), &json!(changed)));
+}
+
+#[test]
+fn quantize_also_keeps_mxfp4s_values_in_nvfp4() {
+    let scratch = Scratch::with("kimi-k3");
+    let module = spread_exponents(&scratch, 14);
+    for options in [NEAREST.into(), QUICK.into(), format!("--activations nvfp4 {QUICK}")] {
+        scratch.json(&format!("quantize model -o out --force --uniform --format nvfp4 {options}"));
+        assert_eq!(scratch.tensors("out")[&format!("{module}.weight_scale")].dtype, Dtype::F8_E4M3);
+        assert_eq!(weights(&scratch, "out", module), weights(&scratch, "model", module));
+        assert!(options.contains("activations") || drift(&scratch, ["model", "out"]) < 1e-6, "{options}");
+    }
+}
+
+#[test]
+fn a_matrix_whose_largest_weight_is_three_quarters_decodes_alike_in_both_dialects() {
+    const MODULE: &str = "model.layers.0.mlp.down_proj";
+    // Each dialect's own rule: 448 is the scale of the block that has the largest weight, and code 7 is 6.
+    for (dialect, codes, global, value) in [
+        ("modelopt-nvfp4", "weight", "weight_scale_2", 0.75f32 / 2688.0),
+        ("converted", "weight_packed", "weight_global_scale", 2688.0 / 0.75),
+    ] {
+        let scratch = with_dialect("modelopt-nvfp4");
+        let folder = if dialect == "converted" { dialect } else { "model" };
+        scratch.json("convert model --to compressed-tensors -o converted");
+        fs::remove_file(scratch.path("converted/latentq.json")).unwrap();
+        scratch.edit_tensors(folder, |tensors| {
+            let mut set = |suffix: &str, bytes: &[u8]| {
+                tensors.get_mut(&format!("{MODULE}.{suffix}")).unwrap().bytes[..bytes.len()].copy_from_slice(bytes);
+            };
+            set(codes, &[0xb7]);
+            set("weight_scale", &[0x7e]);
+            set(global, &value.to_le_bytes());
+        });
+        let other = if dialect == "converted" { "modelopt" } else { "compressed-tensors" };
+        scratch.json(&format!("convert {folder} --to {other} -o other"));
+        let [before, after] = [folder, "other"].map(|folder| weights(&scratch, folder, MODULE).0);
+        assert!(distance(&before[..2], &[0.75, -0.1875], 1) <= 2.0 * f32::EPSILON, "{dialect}: {:?}", &before[..2]);
+        assert!(distance(&after, &before, before.len()) <= 2.0 * f32::EPSILON, "{dialect}");
+    }
 }
 
 #[test]

@@ -1,9 +1,9 @@
 """Runs our GGUF files in llama.cpp.
 
-Usage: check_llama_cpp.py PREFIX [MODEL ...] [--text FILE] [--windows N] [--length N]
+Usage: check_llama_cpp.py PREFIX [MODEL ...] [--text FILE] [--windows N] [--length N] [--gguf FILE]
 
 PREFIX is where llama.cpp is installed. With no MODEL, logits are compared on a random model of every family. Each
-MODEL, a folder or a Hub id, has its tokens and its perplexity compared.
+MODEL, a folder or a Hub id, has its tokens and its perplexity compared: as it is, or in the file that --gguf names.
 """
 
 import argparse
@@ -36,6 +36,8 @@ EXACT = 1e-4
 # Beside quantized weights llama.cpp rounds activations to 8 bits, and a router may then choose otherwise at a few
 # positions. So the median is compared: it is near 1 if codes, scales or an order are wrong.
 ROUNDED = 5e-2
+# Between them they have every way in which llama.cpp wants rows and columns reordered.
+OWN_TYPES = ("granitemoe", "qwen3-5-moe", "qwen3-next", "nemotron-3-super", "kimi-linear")
 TEXTS = sorted((ROOT / "calibration/evaluation").glob("*/*.txt"))
 
 
@@ -111,13 +113,36 @@ def check_family(name: str, engine: LlamaCpp, tally: Tally) -> None:
                 tally.expect(is_foretold and b"wrong number of tensors" in failure.stderr, f"{name} {form}: refused")
 
 
+def check_own_types(name: str, engine: LlamaCpp, tally: Tally) -> None:
+    """Files that `quantize` writes itself. The experts' down matrices are too narrow for spans, and get a fallback."""
+    with scratch() as folder:
+        widths = dict.fromkeys(
+            ("hidden_size", "intermediate_size", "moe_latent_size", "routed_expert_hidden_size"), 256
+        )
+        source = random_model(name, folder / "source", "float32", name != "kimi-k3", **widths)
+        present = {share["role"] for share in latentq("inspect", source)["roles"]}
+        # Latent attention has a matrix that llama.cpp transposes.
+        roles = present & {"experts", "mlp", "shared-experts", "head", "embedding"} | (
+            set() if "kimi" in name else {"mixer"}
+        )
+        for form in ("iq4_xs", "q4_k", "q6_k"):
+            file = quantize(source, folder / "model.gguf", *recipe(folder, **dict.fromkeys(roles, form)))
+            errors = row_errors(engine.logits(widen(file), TOKENS, len(TOKENS)), our_logits(file))
+            tally.at_most(errors.max().item(), EXACT, f"{name}, every role in {form}")
+            amount = ["--windows", 2, "--length", 64]
+            latentq("quantize", source, "-o", file, "--force", "--uniform", "--format", form, *amount)
+            errors = row_errors(engine.logits(file, TOKENS, len(TOKENS)), our_logits(file))
+            tally.at_most(errors.median().item(), ROUNDED, f"{name}, solved in {form}")
+
+
 def check_model(name: str, engine: LlamaCpp, tally: Tally, options: argparse.Namespace) -> None:
     model = Path(
         name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
     )
     with scratch() as folder:
-        file, tokenizer = folder / "model.gguf", Tokenizer.from_file(str(model / "tokenizer.json"))
-        convert(model, file)
+        file, tokenizer = options.gguf or folder / "model.gguf", Tokenizer.from_file(str(model / "tokenizer.json"))
+        if not options.gguf:
+            convert(model, file)
         text = "".join(path.read_text() for path in TEXTS)
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         tally.expect(engine.tokens(file, text) == ids, f"{name}: the same {len(ids)} tokens")
@@ -140,6 +165,7 @@ def main() -> None:
     )
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--gguf", type=Path)
     options, tally = parser.parse_args(), Tally()
     with scratch() as folder:
         engine = LlamaCpp(options.prefix.resolve(), folder)
@@ -150,6 +176,8 @@ def main() -> None:
                 print("skipped kimi-k3, which this build does not have")
             else:
                 check_family(name, engine, tally)
+                if name in OWN_TYPES:
+                    check_own_types(name, engine, tally)
     tally.finish()
 
 

@@ -59,10 +59,11 @@ def with_usual_widths(config: dict, dtype: str) -> dict:
     return config | nested | {key: value for key, value in changes.items() if config.get(key) is not None}
 
 
-def random_model(name: str, folder: Path, dtype: str = "bfloat16", quantized: bool = True) -> Path:
-    """A checkpoint like the fixture `name`, of usual widths."""
+def random_model(name: str, folder: Path, dtype: str = "bfloat16", quantized: bool = True, **widths: int) -> Path:
+    """A checkpoint like the fixture `name`, of usual widths or of those given."""
     config = with_usual_widths(deepcopy(CONFIGS[name]), dtype)
     text = config.get("text_config", config)
+    text |= {key: width for key, width in widths.items() if text.get(key)}
     if text["model_type"] in ("llama", "granitemoe"):
         text["num_attention_heads"], text["num_key_value_heads"] = 4, 2
     if not quantized:

@@ -125,7 +125,7 @@ def block_fp8(folder: Path) -> None:
 def ggml_vectors() -> None:
     """Random codes under random finite scales, and the weights that gguf-py makes of them."""
     random = np.random.default_rng(0)
-    for name in ("Q4_0", "Q8_0", "MXFP4", "NVFP4"):
+    for name in ("Q4_0", "Q8_0", "MXFP4", "NVFP4", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS"):
         kind = gguf.GGMLQuantizationType[name]
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         blocks = random.integers(0, 256, (8, 256 // weights, size), np.uint8)
@@ -134,7 +134,8 @@ def ggml_vectors() -> None:
         elif name == "NVFP4":
             blocks[..., :4] %= 0x7F
         else:
-            blocks[..., :2] = random.normal(size=(*blocks.shape[:2], 1)).astype(np.float16).view(np.uint8)
+            halves = blocks[..., {"Q4_K": slice(4), "Q6_K": slice(-2, None)}.get(name, slice(2))]
+            halves[:] = random.normal(size=(*blocks.shape[:2], halves.shape[2] // 2)).astype(np.float16).view(np.uint8)
         blocks = blocks.reshape(8, -1)
         vector = {"blocks": blocks, "decoded": gguf.quants.dequantize(blocks, kind)}
         save_arrays(vector, ROOT / f"formats/vectors/gguf-{name.lower()}.safetensors")

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use latentq_codec::ggml::flip_signs;
-use latentq_codec::{Element, Format, Layout, MAX_BLOCK, Packed, Scalar, Stored};
+use latentq_codec::ggml::{BlockType, flip_signs};
+use latentq_codec::{Element, Encoded, Format, Layout, MAX_BLOCK, Packed, Scalar, Stored};
 use safetensors::Dtype;
 
 use crate::dialect::{self, Quantization};
@@ -69,6 +69,8 @@ pub enum Weights {
     Plain(Scalar, Bytes),
     /// Codes, then scales for every row, and what those are divided by.
     Packed(Layout, [Bytes; 2], f32),
+    /// See [`Stored::Spans`].
+    Spans(BlockType, Bytes),
 }
 
 impl Weights {
@@ -79,6 +81,7 @@ impl Weights {
             Self::Packed(layout, [codes, scales], divisor) => {
                 Stored::Packed { layout: *layout, codes, scales, divisor: *divisor }
             }
+            Self::Spans(kind, bytes) => Stored::Spans(*kind, bytes),
         }
     }
 }
@@ -171,7 +174,11 @@ impl Matrix {
     }
 
     /// This module with other weights, read as they would be from a file.
-    pub fn replaced(&self, packed: Packed) -> Result<Self> {
+    pub fn replaced(&self, weights: Encoded) -> Result<Self> {
+        let packed = match weights {
+            Encoded::Packed(packed) => packed,
+            Encoded::Spans(kind, bytes) => return Ok(gguf::Module::whole(self, kind, bytes)),
+        };
         let tensors: Vec<_> = dialect::packed_tensors(&self.module, packed).into_iter().map(Arc::new).collect();
         let lookup =
             |suffix: &str| tensors.iter().find(|tensor| tensor.name()[self.module.len() + 1..] == *suffix).cloned();
@@ -222,7 +229,12 @@ impl Matrix {
         if let Encoding::Plain(scalar) = self.encoding { Some(scalar) } else { self.gguf()?.kind.scalar() }
     }
 
-    /// Its layout, if it is quantized.
+    /// Its type, if it is in a GGUF file and no one plain tensor holds it.
+    pub fn block_type(&self) -> Option<BlockType> {
+        self.gguf().map(|module| module.kind)
+    }
+
+    /// Its layout, if it is quantized and does not have spans.
     pub fn layout(&self) -> Option<Layout> {
         self.packing().map(|packing| packing.layout).or_else(|| self.gguf()?.kind.layout(self.columns))
     }

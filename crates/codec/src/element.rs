@@ -34,6 +34,11 @@ pub struct Grid {
 }
 
 impl Grid {
+    /// The whole numbers of a range within ±256.
+    pub(crate) const fn of_integers(min: f32, max: f32) -> Self {
+        Self { min, max, first_binade: 128.0, mantissa_bits: 7 }
+    }
+
     #[inline(always)]
     fn binade(self, value: f32) -> f32 {
         max(f32::from_bits(value.to_bits() & EXPONENT_MASK), self.first_binade)

@@ -1,11 +1,15 @@
 //! Block-scaled number formats: rounding, packing and decoding.
 //!
 //! A weight is `element × scale / divisor`. Elements lie on a small [`Grid`], a block of them along a row
-//! shares a scale, and the divisor belongs to a row or a matrix. This crate knows no files and no models.
+//! shares a scale, and the divisor belongs to a row or a matrix. In GGUF's formats a scale is a multiple of a unit
+//! that several blocks share, and Q4_K subtracts an offset. This crate knows no files and no models.
 
 mod element;
+mod encoded;
 mod format;
 pub mod ggml;
+mod levels;
+mod multiples;
 mod nearest;
 mod packed;
 pub mod recast;
@@ -15,9 +19,12 @@ pub mod simd;
 mod stored;
 
 pub use element::{Element, Grid};
+pub use encoded::{Encoded, Scaling};
 pub use format::Format;
-pub use nearest::{nearest_scales, round_activations};
+pub use levels::UNEVEN_LEVELS;
+pub use multiples::{MultipleRule, UnitRule};
+pub use nearest::{nearest_scales, round_activations, round_to_nearest};
 pub use packed::{Layout, Packed, encode_codes};
-pub use rounding::{Feedback, LANES, Lanes, MAX_BLOCK, Rounding, ScaleRule};
+pub use rounding::{Feedback, Frames, LANES, Lanes, MAX_BLOCK, Rounding, ScaleRule, Search};
 pub use scalar::Scalar;
 pub use stored::Stored;

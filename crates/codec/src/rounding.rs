@@ -1,7 +1,8 @@
 //! Rounds one block of many rows at once, choosing each row's scale by trying them.
 
-use crate::Grid;
+use crate::levels::snap_uneven;
 use crate::simd::{max, min};
+use crate::{Grid, MultipleRule, UnitRule};
 
 /// Rows that are rounded side by side.
 pub const LANES: usize = 32;
@@ -11,7 +12,7 @@ pub const MAX_BLOCK: usize = 128;
 pub type Lanes = [f32; LANES];
 
 /// The scales to try for a block: neighbours, in the scale's own float type, of the one that just fits.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub struct ScaleRule {
     /// The precision of a stored scale.
@@ -37,16 +38,35 @@ impl ScaleRule {
     }
 }
 
+/// The scales that a format can store, and which of them to try.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Search {
+    /// Numbers of a small float type.
+    Floats(ScaleRule),
+    /// Whole multiples of a unit.
+    Multiples(UnitRule, MultipleRule),
+}
+
 /// All that a solver needs to know of a format.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(C)]
 pub struct Rounding {
     /// The elements' values.
     pub grid: Grid,
+    /// Whether they are only those of the grid that are [`crate::UNEVEN_LEVELS`].
+    pub is_uneven: bool,
     /// The scales to try.
-    pub scales: ScaleRule,
+    pub search: Search,
     /// Weights that share a scale.
     pub block: u32,
+}
+
+/// Where a block's levels lie in each lane: at `element × scale / divisor − offset`.
+#[derive(Clone, Copy)]
+pub struct Frames {
+    /// The stored scales.
+    pub scales: Lanes,
+    /// Zeros, unless the format has offsets.
+    pub offsets: Lanes,
 }
 
 /// How errors within a block pass on. Columns are rounded from the last to the first.
@@ -74,87 +94,139 @@ impl Feedback<'_> {
     }
 }
 
-/// Rounds one column, and adds what that costs to `loss`.
+/// `lanes` becomes `other` where `mask` is all ones. The compiler would turn an `if` into a branch for each lane.
 #[inline(always)]
-fn round(grid: Grid, target: &Lanes, [step, inverse]: [&Lanes; 2], cost: f32, loss: &mut Lanes) -> Lanes {
-    let mut rounded = [0.0; LANES];
+fn blend(lanes: &mut Lanes, other: &Lanes, mask: &[u32; LANES]) {
     for lane in 0..LANES {
-        rounded[lane] = grid.snap(target[lane] * inverse[lane]) * step[lane];
-        let left = target[lane] - rounded[lane];
-        loss[lane] = (left * cost).mul_add(left, loss[lane]);
+        lanes[lane] =
+            f32::from_bits(lanes[lane].to_bits() ^ (mask[lane] & (lanes[lane].to_bits() ^ other[lane].to_bits())));
     }
-    rounded
 }
 
 impl Rounding {
-    /// The stored scale that loses least for each lane of a block. `errors` is scratch of the block's length.
+    /// How units follow from weights, if scales are their multiples.
+    pub fn unit_rule(&self) -> Option<UnitRule> {
+        if let Search::Multiples(rule, _) = self.search { Some(rule) } else { None }
+    }
+
+    /// Whether blocks have an offset.
+    pub fn has_offsets(&self) -> bool {
+        matches!(self.search, Search::Multiples(_, rule) if rule.has_offsets != 0)
+    }
+
+    /// Moves each value to the nearest element. NaN, as a scale of zero gives, becomes the least.
     #[inline(always)]
-    pub fn best_scales(
+    pub fn snap(&self, values: &mut Lanes) {
+        let grid = self.grid;
+        if self.is_uneven {
+            values.iter_mut().for_each(
+                #[inline(always)]
+                |value| *value = snap_uneven(*value),
+            );
+        } else {
+            values.iter_mut().for_each(
+                #[inline(always)]
+                |value| *value = grid.snap(*value),
+            );
+        }
+    }
+
+    /// Rounds one column, and adds what that costs to `loss`. `shift` is the offset in steps.
+    #[inline(always)]
+    fn round(&self, target: &Lanes, [step, inverse, offset, shift]: [&Lanes; 4], cost: f32, loss: &mut Lanes) -> Lanes {
+        let mut rounded = [0.0; LANES];
+        for lane in 0..LANES {
+            rounded[lane] = target[lane].mul_add(inverse[lane], shift[lane]);
+        }
+        self.snap(&mut rounded);
+        for lane in 0..LANES {
+            rounded[lane] = rounded[lane].mul_add(step[lane], -offset[lane]);
+            let left = target[lane] - rounded[lane];
+            loss[lane] = (left * cost).mul_add(left, loss[lane]);
+        }
+        rounded
+    }
+
+    /// What loses least for each lane of a block. `errors` is scratch of the block's length.
+    ///
+    /// `units` are read only if scales are their multiples.
+    #[inline(always)]
+    pub fn best_frames(
         &self,
         weights: &[Lanes],
-        divisors: &Lanes,
+        [divisors, units]: [&Lanes; 2],
         feedback: Option<Feedback>,
         errors: &mut [Lanes],
-    ) -> Lanes {
-        let (mut high, mut low) = ([0.0; LANES], [0.0; LANES]);
+    ) -> Frames {
+        let (mut high, mut low, mut fitting) = ([0.0; LANES], [0.0; LANES], [0.0; LANES]);
         for column in weights {
             for lane in 0..LANES {
                 (high[lane], low[lane]) = (max(column[lane], high[lane]), min(column[lane], low[lane]));
             }
         }
-        let (mut fitting, mut best, mut least) = ([0.0; LANES], [self.scales.min; LANES], [f32::INFINITY; LANES]);
         for lane in 0..LANES {
             fitting[lane] = max(high[lane] / self.grid.max, low[lane] / self.grid.min) * divisors[lane];
         }
-        for index in 0..self.scales.count {
-            let mut scales = [0.0; LANES];
-            for lane in 0..LANES {
-                scales[lane] = self.scales.candidate(fitting[lane], index);
+        let (count, first) = match self.search {
+            Search::Floats(rule) => (rule.count, rule.min),
+            Search::Multiples(_, rule) => (rule.count * rule.turns, 0.0),
+        };
+        let (mut best, mut least) = (Frames { scales: [first; LANES], offsets: [0.0; LANES] }, [f32::INFINITY; LANES]);
+        let mut frames = best;
+        for index in 0..count {
+            match self.search {
+                Search::Floats(rule) => {
+                    for (scale, fitting) in frames.scales.iter_mut().zip(&fitting) {
+                        *scale = rule.candidate(*fitting, index);
+                    }
+                }
+                Search::Multiples(_, rule) => {
+                    let place = [(index / rule.turns) as f32, (index % rule.turns) as f32];
+                    for lane in 0..LANES {
+                        [frames.scales[lane], frames.offsets[lane]] =
+                            rule.candidate(self.grid, [low[lane], high[lane]], units[lane], place);
+                    }
+                }
             }
-            let loss = self.replay(weights, &scales, divisors, feedback, errors, |_, _| ());
+            let (loss, mut is_better) =
+                (self.replay(weights, &frames, divisors, feedback, errors, |_, _| ()), [0; LANES]);
             for lane in 0..LANES {
-                // As a mask, since the compiler turns an `if` here into a branch for each lane.
-                let better = u32::from(loss[lane] < least[lane]).wrapping_neg();
-                best[lane] =
-                    f32::from_bits(best[lane].to_bits() ^ (better & (best[lane].to_bits() ^ scales[lane].to_bits())));
+                is_better[lane] = u32::from(loss[lane] < least[lane]).wrapping_neg();
                 least[lane] = min(loss[lane], least[lane]);
             }
+            blend(&mut best.scales, &frames.scales, &is_better);
+            blend(&mut best.offsets, &frames.offsets, &is_better);
         }
         best
     }
 
-    /// Rounds a block under the given scales, hands each rounded column to `keep`, and returns the loss.
+    /// Rounds a block within the given frames, hands each rounded column to `keep`, and returns the loss.
     #[inline(always)]
     pub fn replay(
         &self,
         weights: &[Lanes],
-        scales: &Lanes,
+        frames: &Frames,
         divisors: &Lanes,
         feedback: Option<Feedback>,
         errors: &mut [Lanes],
         mut keep: impl FnMut(usize, &Lanes),
     ) -> Lanes {
-        let (mut step, mut inverse, mut loss) = ([0.0; LANES], [0.0; LANES], [0.0; LANES]);
+        let [mut step, mut inverse, mut shift, mut loss] = [[0.0; LANES]; 4];
         for lane in 0..LANES {
-            step[lane] = scales[lane] / divisors[lane];
+            step[lane] = frames.scales[lane] / divisors[lane];
             inverse[lane] = 1.0 / step[lane];
+            shift[lane] = frames.offsets[lane] * inverse[lane];
         }
-        let grid = self.grid;
-        let columns = weights.iter().enumerate().rev();
+        let (columns, frame) = (weights.iter().enumerate().rev(), [&step, &inverse, &frames.offsets, &shift]);
         let Some(feedback) = feedback else {
             for (column, weight) in columns {
-                keep(column, &round(grid, weight, [&step, &inverse], 1.0, &mut loss));
+                keep(column, &self.round(weight, frame, 1.0, &mut loss));
             }
             return loss;
         };
         for (column, weight) in columns {
-            let rounded = round(
-                grid,
-                &feedback.target(column, weight, errors),
-                [&step, &inverse],
-                feedback.costs[column],
-                &mut loss,
-            );
+            let rounded =
+                self.round(&feedback.target(column, weight, errors), frame, feedback.costs[column], &mut loss);
             errors[column] = std::array::from_fn(|lane| weight[lane] - rounded[lane]);
             keep(column, &rounded);
         }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::ggml::BlockType;
 use crate::{Layout, Scalar};
 
 /// A run of weights as a checkpoint holds them.
@@ -20,6 +21,8 @@ pub enum Stored<'a> {
         /// What every scale is divided by.
         divisor: f32,
     },
+    /// Whole rows as a GGUF file has them, of a type that [has spans](BlockType::has_spans).
+    Spans(BlockType, &'a [u8]),
 }
 
 impl Stored<'_> {
@@ -28,6 +31,7 @@ impl Stored<'_> {
         match self {
             Self::Plain(scalar, bytes) => bytes.len() / scalar.size(),
             Self::Packed { layout, codes, .. } => codes.len() * 8 / layout.element.bits(),
+            Self::Spans(kind, bytes) => bytes.len() / kind.block().1 * kind.block().0,
         }
     }
 
@@ -42,6 +46,7 @@ impl Stored<'_> {
                 scales: &scales[span(layout.scale_bytes())],
                 divisor,
             },
+            Self::Spans(kind, bytes) => Self::Spans(kind, &bytes[span(kind.bytes(columns))]),
         }
     }
 
@@ -50,6 +55,7 @@ impl Stored<'_> {
         match *self {
             Self::Plain(scalar, bytes) => scalar.decode(bytes, values),
             Self::Packed { layout, codes, scales, divisor } => layout.decode(codes, scales, divisor, values),
+            Self::Spans(kind, bytes) => kind.decode_spans(bytes, values),
         }
     }
 
@@ -64,6 +70,7 @@ impl Stored<'_> {
     pub fn first_non_finite(&self) -> Option<usize> {
         match *self {
             Self::Plain(scalar, bytes) => scalar.first_non_finite(bytes),
+            Self::Spans(kind, bytes) => kind.first_non_finite_span(bytes),
             Self::Packed { divisor, .. } if !(divisor.is_normal() && divisor > 0.0) => Some(0),
             Self::Packed { layout, codes, scales, .. } => {
                 let in_codes =

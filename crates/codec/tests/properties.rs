@@ -1,6 +1,8 @@
 //! What must hold for every input.
 
-use latentq_codec::{Element, Format, Packed, Scalar, encode_codes, nearest_scales, simd};
+use latentq_codec::{
+    Element, Format, Packed, Scalar, UNEVEN_LEVELS, encode_codes, nearest_scales, round_to_nearest, simd,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -50,6 +52,21 @@ fn zeros_get_finite_scales_and_stay_zero() {
 }
 
 #[test]
+fn zeros_stay_zero_in_gguf_beside_weights_of_any_size() {
+    for (format, other) in Format::GGUF.into_iter().flat_map(|format| [0.0, 1e-20, -1e-3, 40.0].map(|at| (format, at)))
+    {
+        let mut weights = [0.0; 256];
+        weights[32..].fill(other);
+        let decoded = round_to_nearest(format, Scalar::Bf16, &weights, &[1.0]).stored().to_vec();
+        assert_eq!(decoded[..32], [0.0; 32], "{format}");
+        assert!(
+            decoded[32..].iter().all(|value| (value - other).abs() <= 0.02 * other.abs() + 1e-7),
+            "{format}: {other}"
+        );
+    }
+}
+
+#[test]
 fn the_first_non_finite_value_is_found() {
     for scalar in [Scalar::F32, Scalar::F16, Scalar::Bf16] {
         let mut numbers = vec![65_000.0; 40_000];
@@ -69,6 +86,35 @@ proptest! {
             let snapped = element.grid().snap(value);
             prop_assert_eq!(element.decode(element.encode(value)), snapped);
             prop_assert!(values(element).all(|other| (snapped - value).abs() <= (other - value).abs()));
+        }
+    }
+
+    #[test]
+    fn uneven_snapping_gives_a_nearest_level(mut values in prop::array::uniform32(-140f32..140.0)) {
+        let before = values;
+        Format::Iq4Xs.rounding(Scalar::Bf16).snap(&mut values);
+        for (value, snapped) in before.into_iter().zip(values) {
+            let levels = UNEVEN_LEVELS.map(f32::from);
+            prop_assert!(levels.contains(&snapped));
+            prop_assert!(levels.iter().all(|other| (snapped - value).abs() <= (other - value).abs()));
+        }
+    }
+
+    /// Sums of two uniform numbers, in blocks of unlike sizes and means, as far as F16 units reach.
+    #[test]
+    fn gguf_formats_keep_their_error_budgets(
+        pairs in prop::collection::vec(prop::array::uniform2(-1f32..1.0), 512),
+        blocks in prop::collection::vec((0.3f32..1.0, -0.3f32..0.3), 16),
+        exponent in -8..12,
+    ) {
+        let weight = |(at, [a, b]): (usize, &[f32; 2])| (a + b + blocks[at / 32].1) * blocks[at / 32].0 * 2f32.powi(exponent);
+        let weights: Vec<_> = pairs.iter().enumerate().map(weight).collect();
+        for format in Format::GGUF {
+            let decoded = round_to_nearest(format, Scalar::Bf16, &weights, &[1.0; 2]).stored().to_vec();
+            let error: f32 = decoded.iter().zip(&weights).map(|(a, b)| (a - b).powi(2)).sum();
+            let error = error / weights.iter().map(|weight| weight * weight).sum::<f32>();
+            let budget = match format { Format::Q8_0 => 3e-5, Format::Q6K => 5e-4, _ => 0.008 };
+            prop_assert!(error < budget, "{format}: {error}");
         }
     }
 

@@ -20,8 +20,10 @@ pub struct Panel<'a> {
     pub carry: ViewMut<'a>,
     /// Receives the rounded weights.
     pub rounded: ViewMut<'a>,
-    /// Receives a row of stored scales for each block of inputs.
+    /// Receives a row of stored scales for each block of inputs. Where those are multiples, it brings their units.
     pub scales: ViewMut<'a>,
+    /// Receives as many offsets, which are zeros in most formats.
+    pub offsets: ViewMut<'a>,
 }
 
 impl Panel<'_> {
@@ -31,7 +33,7 @@ impl Panel<'_> {
             self.carry.shape == self.weights.shape && self.rounded.shape == self.weights.shape && inputs % block == 0
         );
         assert!(self.factor.shape == [count, inputs, inputs] && self.divisors.shape == [count, 1, outputs]);
-        assert_eq!(self.scales.shape, [count, inputs / block, outputs]);
+        assert!(self.scales.shape == [count, inputs / block, outputs] && self.offsets.shape == self.scales.shape);
         self.weights.shape
     }
 }
@@ -48,6 +50,8 @@ pub struct Refinement<'a> {
     pub divisors: View<'a>,
     /// A row of stored scales for each block of inputs.
     pub scales: View<'a>,
+    /// As many offsets.
+    pub offsets: View<'a>,
     /// Half the loss's gradient in the errors.
     pub gradient: Tensor,
     /// `weights − rounded`, kept up to date.
@@ -64,6 +68,7 @@ impl Refinement<'_> {
         );
         assert!(self.hessian.shape == [count, inputs, inputs] && self.divisors.shape == [count, 1, outputs]);
         assert!(self.scales.shape == [count, inputs / block, outputs] && inputs % block == 0);
+        assert_eq!(self.offsets.shape, self.scales.shape);
         self.errors.shape
     }
 }

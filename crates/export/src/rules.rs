@@ -124,7 +124,7 @@ impl LoadRules {
     /// The formats that the target's files can hold.
     pub fn formats(&self) -> Vec<Format> {
         match self.target {
-            Target::LlamaCpp => vec![Format::Nvfp4, Format::Mxfp4],
+            Target::LlamaCpp => [Format::Nvfp4, Format::Mxfp4].into_iter().chain(Format::GGUF).collect(),
             _ => Format::ALL.to_vec(),
         }
     }
@@ -156,7 +156,15 @@ impl LoadRules {
     }
 
     /// What speaks against storing `unit` in `format`, whatever the other units have.
+    ///
+    /// For llama.cpp, [`crate::gguf::Slot::objection`] says it of each matrix.
     pub fn objection(&self, inventory: &Inventory, unit: &Unit, format: Format) -> Option<Objection> {
+        if self.target == Target::LlamaCpp {
+            return None;
+        }
+        if Format::GGUF.contains(&format) {
+            return Some(Objection::refusal("only GGUF files have it, under --target llama.cpp"));
+        }
         if let Some(reason) = unit.pinned {
             return Some(Objection::refusal(reason));
         }

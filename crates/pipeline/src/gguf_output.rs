@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
-use latentq_checkpoint::gguf::{CANARY, SCALE};
+use latentq_checkpoint::gguf::CANARY;
 use latentq_checkpoint::manifest::{Hashes, Manifest};
-use latentq_checkpoint::{Dtype, Matrix, Spec, Tensor};
+use latentq_checkpoint::{Matrix, Tensor};
 use latentq_codec::Format;
 use latentq_codec::ggml::BlockType;
 use latentq_export::gguf::{Blueprint, Output, TokenizerKeys};
-use latentq_model::{Inventory, Linear};
+use latentq_model::{Inventory, Linear, Unit};
 use rayon::prelude::*;
 
 use crate::conversion::gguf::{choose, dropped, write_matrix};
@@ -68,9 +68,39 @@ impl<'a> GgufLayout<'a> {
     }
 
     /// Why a projection cannot have this format, if it cannot.
-    pub fn objection(&self, linear: &Linear, format: Format) -> Option<&'static str> {
+    fn objection(&self, linear: &Linear, format: Format) -> Option<&'static str> {
         let Some(kind) = BlockType::of_format(format) else { return Some("GGUF has no such type") };
         self.slots_of(linear).find_map(|slot| self.blueprint.slots[slot].objection(kind))
+    }
+
+    /// What a projection gets when this format is wanted: that or its fallback. An error says why it gets neither.
+    pub fn fit(&self, linear: &Linear, format: Format) -> Result<Format, &'static str> {
+        match (self.objection(linear, format), format.fallback()) {
+            (None, _) => Ok(format),
+            (Some(_), Some(fallback)) => self.fit(linear, fallback),
+            (Some(reason), None) => Err(reason),
+        }
+    }
+
+    /// The type of a unit that is not rounded.
+    pub fn kept_type(&self, unit: &Unit) -> BlockType {
+        self.kept[self.slots[unit.first().module.as_str()]]
+    }
+
+    /// The size of a unit's tensors.
+    pub fn unit_bytes(&self, unit: &Unit, format: Option<UnitFormat>) -> u64 {
+        let kinds =
+            format.map_or([None; 2], |format| [format.first, format.last].map(|format| Some(block_type(format))));
+        let slots = unit
+            .linears()
+            .into_iter()
+            .zip(kinds)
+            .flat_map(|(linear, kind)| self.slots_of(linear).map(move |at| (at, kind)));
+        let bytes = |(at, kind): (usize, Option<BlockType>)| {
+            let matrices = &self.blueprint.slots[at].matrices;
+            kind.unwrap_or(self.kept[at]).bytes(matrices.len() * matrices[0].size()) as u64
+        };
+        slots.map(bytes).sum()
     }
 
     /// The type of each slot that the plan rounds.
@@ -110,14 +140,7 @@ pub struct GgufFile<'a> {
 
 impl Container for GgufFile<'_> {
     fn tensors(&self, piece: Piece) -> Vec<Tensor> {
-        let Piece::Weights(Matrix { module, .. }, packed) = piece else { unreachable!("activations were refused") };
-        let kind = BlockType::of_layout(packed.layout).expect("a format that GGUF has");
-        let multiplier =
-            packed.divisor.map(|divisor| (format!("{module}{SCALE}"), divisor.recip().to_le_bytes().into()));
-        let parts = [(module.clone(), kind.pack(packed.stored()).0.into_owned())].into_iter().chain(multiplier);
-        parts
-            .map(|(name, bytes)| Tensor::new(Spec { name, dtype: Dtype::U8, shape: vec![bytes.len()] }, bytes))
-            .collect()
+        piece.into_gguf_tensors()
     }
 
     fn write(&self, tensor: &Tensor) -> Result<()> {

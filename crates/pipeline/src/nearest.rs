@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use latentq_checkpoint::Matrix;
 use latentq_codec::simd::{amax, vectorized};
-use latentq_codec::{Format, Packed, Scalar, Stored, encode_codes, nearest_scales};
+use latentq_codec::{Encoded, Format, Scalar, Stored, round_to_nearest};
 use latentq_model::Linear;
 use rayon::prelude::*;
 
@@ -31,13 +31,8 @@ fn row_amax(stored: Stored, columns: usize) -> Vec<f32> {
     largest
 }
 
-fn round_rows(values: &[f32], divisors: &[f32], format: Format, model: Scalar) -> Packed {
-    let scales = nearest_scales(&format.rounding(model), values, divisors);
-    Packed::new(format, model, encode_codes(format.element(), values, &scales, divisors), &scales, divisors)
-}
-
 /// Rounds matrices that are fused, and so share a global scale.
-pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Vec<Packed>> {
+pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Vec<Encoded>> {
     let (stored, mut largest) = (parts.iter().map(Matrix::stored).collect::<Result<Vec<_>>>()?, Vec::new());
     for (part, stored) in parts.iter().zip(&stored) {
         match format.has_divisors() {
@@ -51,17 +46,15 @@ pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Ve
     let round = |(part, stored): (&Matrix, Stored)| {
         let divisors = rest.split_off(..part.rows).expect("a divisor for each row");
         let round_band = |rows: Range<usize>| {
-            round_rows(&stored.rows(rows.clone(), part.columns).to_vec(), &divisors[rows], format, model)
+            round_to_nearest(format, model, &stored.rows(rows.clone(), part.columns).to_vec(), &divisors[rows])
         };
-        let bands: Vec<_> = bands(part).map(round_band).collect();
-        let join = |bytes: fn(&Packed) -> &[u8]| bands.iter().map(bytes).collect::<Vec<_>>().concat();
-        Packed { codes: join(|band| &band.codes), scales: join(|band| &band.scales), ..bands[0] }
+        Encoded::concat(&bands(part).map(round_band).collect::<Vec<_>>())
     };
     Ok(parts.iter().zip(stored).map(round).collect())
 }
 
 /// The matrices of some experts, rounded, in order.
-pub fn round_experts(linear: &Linear, experts: &[usize], format: Format, model: Scalar) -> Result<Vec<Packed>> {
+pub fn round_experts(linear: &Linear, experts: &[usize], format: Format, model: Scalar) -> Result<Vec<Encoded>> {
     let groups: Vec<_> =
         experts.par_iter().map(|&expert| round_group(linear.parts_of(expert..expert + 1), format, model)).collect();
     Ok(groups.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
@@ -70,7 +63,7 @@ pub fn round_experts(linear: &Linear, experts: &[usize], format: Format, model: 
 /// The squared error of rounding whole rows, over their own energy.
 pub fn relative_error(values: &[f32], columns: usize, format: Format, model: Scalar) -> f64 {
     let divisors = format.divisors(&values.chunks(columns).map(amax).collect::<Vec<_>>(), model);
-    let rounded = round_rows(values, &divisors, format, model).stored().to_vec();
+    let rounded = round_to_nearest(format, model, values, &divisors).stored().to_vec();
     let error: f64 = values.iter().zip(rounded).map(|(value, rounded)| f64::from(value - rounded).powi(2)).sum();
     error / values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().max(f64::MIN_POSITIVE)
 }

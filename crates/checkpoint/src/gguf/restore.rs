@@ -26,6 +26,14 @@ pub(crate) struct Module {
 }
 
 impl Module {
+    /// A matrix like `source`, with these blocks.
+    pub fn whole(source: &Matrix, kind: BlockType, blocks: Vec<u8>) -> Matrix {
+        let (name, shape) = (source.module.clone(), [source.rows, source.columns]);
+        let tensor = Arc::new(Tensor::new(Spec::of_module(&name, "weight", Dtype::U8, &[blocks.len()]), blocks));
+        let module = Self { kind, parts: vec![(tensor.clone(), Arc::default())], multiplier: None };
+        Matrix::new(name, shape, tensor, Encoding::Gguf(Box::new(module)))
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = &Arc<Tensor>> {
         self.parts.iter().map(|(tensor, _)| tensor).chain(&self.multiplier)
     }
@@ -46,6 +54,7 @@ impl Module {
         };
         let weights = match self.kind.scalar() {
             Some(scalar) => Weights::Plain(scalar, blocks),
+            None if self.kind.has_spans() => Weights::Spans(self.kind, blocks),
             None => self.kind.unpack(&blocks, columns, self.divisor()?).into(),
         };
         if let Some(index) = weights.stored().first_non_finite() {

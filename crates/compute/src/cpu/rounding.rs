@@ -1,7 +1,7 @@
 //! Rounding with error feedback, with neighbouring outputs in the lanes of a register.
 
 use latentq_codec::simd::vectorized;
-use latentq_codec::{Feedback, LANES, Lanes, Rounding};
+use latentq_codec::{Feedback, Frames, LANES, Lanes, Rounding};
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 use rayon::prelude::*;
 
@@ -45,41 +45,49 @@ fn write_lanes(mut tile: ArrayViewMut2<f32>, lanes: &[Lanes]) {
 pub fn round_panel(panel: Panel) {
     let [count, ..] = panel.shape();
     let (factors, divisors) = (panel.factor.array(), panel.divisors.array());
-    let mut outputs = [panel.weights, panel.carry, panel.rounded, panel.scales].map(|view| view.array());
+    let mut outputs = [panel.weights, panel.carry, panel.rounded, panel.scales, panel.offsets].map(|view| view.array());
     for matrix in 0..count {
         let factor = Factor::new(factors.index_axis(Axis(0), matrix), panel.rounding.block as usize);
         let mut outputs = outputs.each_mut().map(|all| all.index_axis_mut(Axis(0), matrix));
-        let [weights, carry, rounded, scales] = outputs.each_mut().map(|one| one.axis_chunks_iter_mut(Axis(1), LANES));
+        let [weights, carry, rounded, scales, offsets] =
+            outputs.each_mut().map(|one| one.axis_chunks_iter_mut(Axis(1), LANES));
         let divisors = divisors.index_axis(Axis(0), matrix);
-        let tiles = (weights, carry, rounded, scales, divisors.axis_chunks_iter(Axis(1), LANES)).into_par_iter();
-        tiles.for_each(|(weights, carry, rounded, scales, divisors)| {
+        let tiles =
+            (weights, carry, rounded, scales, offsets, divisors.axis_chunks_iter(Axis(1), LANES)).into_par_iter();
+        tiles.for_each(|(weights, carry, rounded, scales, offsets, divisors)| {
             let mut lanes = [&weights, &carry].map(|tile| read_lanes(tile.view(), 0.0));
-            let divisors = read_lanes(divisors, 1.0)[0];
+            let (divisors, units) = (read_lanes(divisors, 1.0)[0], read_lanes(scales.view(), 1.0));
             let [errors, left] = &mut lanes;
-            let (values, chosen) = vectorized(
+            let (values, frames) = vectorized(
                 #[inline(always)]
-                || round_lanes(&panel.rounding, &factor, &divisors, errors, left),
+                || round_lanes(&panel.rounding, &factor, &divisors, &units, errors, left),
             );
-            for (tile, lanes) in [(weights, &*errors), (carry, left), (rounded, &values), (scales, &chosen)] {
+            let (chosen, shifts): (Vec<_>, Vec<_>) =
+                frames.iter().map(|frames| (frames.scales, frames.offsets)).unzip();
+            for (tile, lanes) in
+                [(weights, &*errors), (carry, left), (rounded, &values), (scales, &chosen), (offsets, &shifts)]
+            {
                 write_lanes(tile, lanes);
             }
         });
     }
 }
 
-/// Returns the rounded weights and the scales.
+/// Returns the rounded weights, and the frames of each block.
 #[inline(always)]
 fn round_lanes(
     rounding: &Rounding,
     factor: &Factor,
     divisors: &Lanes,
+    units: &[Lanes],
     weights: &mut [Lanes],
     carry: &mut [Lanes],
-) -> (Vec<Lanes>, Vec<Lanes>) {
+) -> (Vec<Lanes>, Vec<Frames>) {
     let (size, block) = (weights.len(), rounding.block as usize);
-    let (mut rounded, mut scales) = (vec![[0.0; LANES]; size], vec![[0.0; LANES]; size / block]);
+    let mut rounded = vec![[0.0; LANES]; size];
+    let mut frames = vec![Frames { scales: [0.0; LANES], offsets: [0.0; LANES] }; size / block];
     let (mut ideal, mut scratch) = (vec![[0.0; LANES]; block], vec![[0.0; LANES]; block]);
-    for (index, scales) in scales.iter_mut().enumerate().rev() {
+    for (index, frames) in frames.iter_mut().enumerate().rev() {
         let (start, end) = (index * block, (index + 1) * block);
         let feedback =
             Feedback { shares: &factor.shares[start * block..end * block], costs: &factor.costs[start..end] };
@@ -91,8 +99,8 @@ fn round_lanes(
             scratch[input] = shift.map(|value| -value);
             ideal[input] = std::array::from_fn(|lane| weights[start + input][lane] + shift[lane]);
         }
-        *scales = rounding.best_scales(&ideal, divisors, Some(feedback), &mut scratch);
-        rounding.replay(&ideal, scales, divisors, Some(feedback), &mut scratch, |input, values| {
+        *frames = rounding.best_frames(&ideal, [divisors, &units[index]], Some(feedback), &mut scratch);
+        rounding.replay(&ideal, frames, divisors, Some(feedback), &mut scratch, |input, values| {
             rounded[start + input] = *values
         });
 
@@ -103,34 +111,43 @@ fn round_lanes(
             *carry = weighted_sum(*carry, &factor.upper[input * size..][start..end], &weights[start..end]);
         }
     }
-    (rounded, scales)
+    (rounded, frames)
 }
 
 pub fn refine_panel(panel: Refinement) {
-    let ([count, size, _], Rounding { grid, block, .. }) = (panel.shape(), panel.rounding);
+    let ([count, size, _], rounding) = (panel.shape(), panel.rounding);
     let (mut errors, mut rounded) = (panel.errors.array(), panel.rounded.array());
     for matrix in 0..count {
         let hessian: Vec<_> = (0..size).map(|row| panel.hessian.row(matrix, row)).collect();
-        let inputs = [panel.gradient.view(), panel.scales, panel.divisors]
+        let inputs = [panel.gradient.view(), panel.scales, panel.offsets, panel.divisors]
             .map(|view| view.array().index_axis_move(Axis(0), matrix));
         let mut outputs = [&mut errors, &mut rounded].map(|all| all.index_axis_mut(Axis(0), matrix));
-        let [gradient, scales, divisors] = inputs.each_ref().map(|one| one.axis_chunks_iter(Axis(1), LANES));
+        let [gradient, scales, offsets, divisors] = inputs.each_ref().map(|one| one.axis_chunks_iter(Axis(1), LANES));
         let [errors, rounded] = outputs.each_mut().map(|one| one.axis_chunks_iter_mut(Axis(1), LANES));
-        (gradient, scales, divisors, errors, rounded).into_par_iter().for_each(
-            |(gradient, scales, divisors, errors, rounded)| {
+        (gradient, scales, offsets, divisors, errors, rounded).into_par_iter().for_each(
+            |(gradient, scales, offsets, divisors, errors, rounded)| {
                 let [mut moves, mut left, mut values] =
                     [gradient.view(), errors.view(), rounded.view()].map(|tile| read_lanes(tile, 0.0));
-                let (scales, divisors) = (read_lanes(scales, 1.0), read_lanes(divisors, 1.0)[0]);
+                let (scales, offsets, divisors) =
+                    (read_lanes(scales, 1.0), read_lanes(offsets, 0.0), read_lanes(divisors, 1.0)[0]);
                 vectorized(
                     #[inline(always)]
                     || {
                         // An input's gradient gives way to its move, which the inputs before it then see.
                         for (input, row) in hessian.iter().enumerate().rev() {
                             let slope = weighted_sum(moves[input], &row[input + 1..], &moves[input + 1..]);
-                            let (scales, inverse) = (&scales[input / block as usize], row[input].recip());
+                            let (block, inverse) = (input / rounding.block as usize, row[input].recip());
+                            let (scales, offsets, [mut step, mut elements]) =
+                                (&scales[block], &offsets[block], [[0.0; LANES]; 2]);
                             for lane in 0..LANES {
-                                let (step, old) = (scales[lane] / divisors[lane], values[input][lane]);
-                                let new = grid.snap(slope[lane].mul_add(inverse, old) / step) * step;
+                                step[lane] = scales[lane] / divisors[lane];
+                                elements[lane] =
+                                    (slope[lane].mul_add(inverse, values[input][lane]) + offsets[lane]) / step[lane];
+                            }
+                            rounding.snap(&mut elements);
+                            for lane in 0..LANES {
+                                let (old, new) =
+                                    (values[input][lane], elements[lane].mul_add(step[lane], -offsets[lane]));
                                 (moves[input][lane], values[input][lane]) = (old - new, new);
                                 left[input][lane] += old - new;
                             }

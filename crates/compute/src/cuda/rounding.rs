@@ -1,7 +1,7 @@
 //! Launches of the solver's rounding kernels.
 
 use anyhow::Result;
-use latentq_codec::Element;
+use latentq_codec::{Element, MultipleRule, ScaleRule, Search};
 use latentq_kernels::Source;
 
 use super::arguments::{ByValue, RawElement, address, blocks, four_per_thread};
@@ -14,26 +14,38 @@ const ROUNDING_THREADS: usize = 64;
 impl Gpu {
     pub fn round_panel(&self, panel: Panel) -> Result<()> {
         let ([count, inputs, outputs], block) = (panel.shape(), panel.rounding.block as usize);
-        let [weights, carry, rounded, scales] =
-            [&panel.weights, &panel.carry, &panel.rounded, &panel.scales].map(ViewMut::raw);
+        let [weights, carry, rounded, scales, offsets] =
+            [&panel.weights, &panel.carry, &panel.rounded, &panel.scales, &panel.offsets].map(ViewMut::raw);
         let (factor, divisors) = (panel.factor.raw_rows(), panel.divisors.raw_rows());
-        let (grid, rule) = (ByValue(panel.rounding.grid), ByValue(panel.rounding.scales));
+        // The rule that does not apply has no candidates.
+        let (floats, multiples) = match panel.rounding.search {
+            Search::Floats(rule) => (rule, MultipleRule::default()),
+            Search::Multiples(_, rule) => (ScaleRule::default(), rule),
+        };
+        let (grid, floats, multiples) = (ByValue(panel.rounding.grid), ByValue(floats), ByValue(multiples));
         let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * block);
         self.launch(
             Source::Rounding(block),
-            "round_panel",
+            if panel.rounding.is_uneven { "round_uneven_panel" } else { "round_panel" },
             config,
-            &[&factor, &divisors, &weights, &carry, &rounded, &scales, &grid, &rule],
+            &[&factor, &divisors, &weights, &carry, &rounded, &scales, &offsets, &grid, &floats, &multiples],
         )
     }
 
     pub fn refine_panel(&self, panel: Refinement) -> Result<()> {
         let ([count, inputs, outputs], source) = (panel.shape(), Source::Rounding(panel.rounding.block as usize));
-        let [hessian, divisors, scales] = [panel.hessian, panel.divisors, panel.scales].map(|view| view.raw_rows());
+        let [hessian, divisors, scales, offsets] =
+            [panel.hessian, panel.divisors, panel.scales, panel.offsets].map(|view| view.raw_rows());
         let (moves, errors, rounded, grid) =
             (panel.gradient.raw(), panel.errors.raw(), panel.rounded.raw(), ByValue(panel.rounding.grid));
         let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * 16);
-        self.launch(source, "refine_panel", config, &[&hessian, &divisors, &scales, &moves, &errors, &rounded, &grid])
+        let is_uneven = i32::from(panel.rounding.is_uneven);
+        self.launch(
+            source,
+            "refine_panel",
+            config,
+            &[&hessian, &divisors, &scales, &offsets, &moves, &errors, &rounded, &grid, &is_uneven],
+        )
     }
 
     pub fn pack(&self, element: Element, values: View, scales: View, divisors: &[f32]) -> Result<Vec<u8>> {

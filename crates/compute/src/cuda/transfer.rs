@@ -41,7 +41,8 @@ struct Piece {
     scalar: u32,
     block: u32,
     divisor: f32,
-    padding: u32,
+    /// The number of a type that has spans, or zero.
+    spans: u32,
 }
 
 /// Runs of host bytes and where each goes in one block of GPU memory.
@@ -129,6 +130,7 @@ impl Gpu {
         let describe = pieces.iter().map(|piece| {
             let (scalar, scalars, codes, element, block, divisor) = match *piece {
                 Stored::Plain(scalar, bytes) => (scalar, bytes, &[][..], Element::Int8, 0, 1.0),
+                Stored::Spans(_, bytes) => (Scalar::F16, &[][..], bytes, Element::Int8, 0, 1.0),
                 Stored::Packed { layout, codes, scales, divisor } => {
                     (layout.scale, scales, codes, layout.element, layout.block as u32, divisor)
                 }
@@ -144,7 +146,7 @@ impl Gpu {
                 scalar: scalar as u32,
                 block,
                 divisor,
-                padding: 0,
+                spans: if let Stored::Spans(kind, _) = *piece { kind as u32 } else { 0 },
             })
         });
         let table = self.upload(&describe.collect::<Vec<_>>())?;

@@ -1,6 +1,8 @@
 use anyhow::{Result, ensure};
 use latentq_codec::simd::amax;
-use latentq_codec::{Format, Packed, Scalar, Stored, encode_codes, nearest_scales, round_activations};
+use latentq_codec::{
+    Encoded, Format, Packed, Scalar, Scaling, Stored, encode_codes, nearest_scales, round_activations, round_to_nearest,
+};
 use latentq_compute::{Cholesky, Panel, Product, Refinement};
 
 use super::{Bench, dot, noise};
@@ -28,6 +30,14 @@ pub fn codecs(bench: &Bench) -> Result<()> {
             "values of {format}"
         );
     }
+    for format in Format::GGUF {
+        let encoded = round_to_nearest(format, Scalar::Bf16, &values, &[1.0; 1100]);
+        let pieces = [encoded.stored().rows(0..3, 256), encoded.stored().rows(3..1100, 256)];
+        ensure!(
+            device.download(device.load(shape, &pieces)?.view())? == encoded.stored().to_vec(),
+            "values of {format}"
+        );
+    }
     for scalar in [Scalar::F32, Scalar::F16, Scalar::Bf16] {
         let bytes = scalar.encode(&values);
         ensure!(
@@ -47,35 +57,35 @@ pub fn activations(bench: &Bench) -> Result<()> {
 }
 
 /// The carry must end as the term whose square is the loss, and that loss must be well under nearest rounding's.
-/// A sweep must lower it further.
+/// A sweep must lower it further, and both must give values that the format stores. One row is zeros.
 pub fn panels(bench: &Bench) -> Result<()> {
     let (device, inputs, outputs) = (&bench.device, 128, 70);
     let (x, _) = bench.random([1, inputs, 132], 3)?;
     let hessian = device.product(x.view(), x.view().transposed(), Product::ASSIGN.exact())?;
     let lower = Cholesky::new(device, hessian.view())?.lower;
-    let (upper, weights) = (device.download(lower.view().transposed())?, noise(outputs * inputs, 4));
+    let (upper, mut weights) = (device.download(lower.view().transposed())?, noise(outputs * inputs, 4));
+    weights[inputs..2 * inputs].fill(0.0);
     let residual = |rounded: &[f32]| -> Vec<f64> {
         let errors: Vec<_> = weights.iter().zip(rounded).map(|(weight, rounded)| weight - rounded).collect();
         upper.chunks(inputs).flat_map(|row| errors.chunks(inputs).map(|errors| dot(row, errors))).collect()
     };
     let loss = |rounded: &[f32]| residual(rounded).iter().map(|term| term * term).sum::<f64>();
-    for format in Format::ALL {
-        let (divisors, rounding) = (divisors(&weights, inputs, format), format.rounding(Scalar::Bf16));
-        let store = |values: &[f32], scales: &[f32]| {
-            Packed::new(
-                format,
-                Scalar::Bf16,
-                encode_codes(format.element(), values, scales, &divisors),
-                scales,
-                &divisors,
-            )
-            .stored()
-            .to_vec()
-        };
-        let mut errors = device.copy(device.upload([1, outputs, inputs], &weights)?.view().transposed())?;
+    // A panel is half of a span, so rows go in pairs.
+    let paired = |values: &[f32], format: Format| divisors(values, inputs.max(format.span()), format);
+    for format in Format::every() {
+        let (divisors, rounding, block) =
+            (divisors(&weights, inputs, format), format.rounding(Scalar::Bf16), format.block());
+        let rule = rounding.unit_rule();
+        let units: Vec<_> =
+            rule.iter().flat_map(|rule| weights.chunks(rule.span).map(|span| rule.unit(amax(span)))).collect();
+        let by_block =
+            (0..weights.len() / block).map(|at| units.get(at * block / format.span()).copied().unwrap_or(f32::NAN));
+        let by_input =
+            |width: usize, values: &[f32]| device.copy(device.upload([1, outputs, width], values)?.view().transposed());
+        let (mut errors, mut scales) =
+            (by_input(inputs, &weights)?, by_input(inputs / block, &by_block.collect::<Vec<_>>())?);
         let (mut carry, mut rounded) = (device.zeros(errors.shape())?, device.zeros(errors.shape())?);
-        let (mut scales, on_device) =
-            (device.zeros([1, inputs / format.block(), outputs])?, device.upload([1, 1, outputs], &divisors)?);
+        let (mut offsets, on_device) = (device.blank(scales.shape())?, device.upload([1, 1, outputs], &divisors)?);
         device.round_panel(Panel {
             rounding,
             factor: lower.view(),
@@ -84,31 +94,41 @@ pub fn panels(bench: &Bench) -> Result<()> {
             carry: carry.view_mut(),
             rounded: rounded.view_mut(),
             scales: scales.view_mut(),
+            offsets: offsets.view_mut(),
         })?;
-        let (first, chosen) =
-            (device.download(rounded.view().transposed())?, device.download(scales.view().transposed())?);
+        let first = device.download(rounded.view().transposed())?;
         bench.expect(&format!("the carry in {format}"), carry.view(), &residual(&first), 1e-4)?;
         let gradient = device.product(hessian.view(), errors.view(), Product::ASSIGN.exact())?;
-        let (hessian, scales, on_device) = (hessian.view(), scales.view(), on_device.view());
-        let views = (errors.view_mut(), rounded.view_mut());
         device.refine_panel(Refinement {
             rounding,
-            hessian,
-            divisors: on_device,
-            scales,
+            hessian: hessian.view(),
+            divisors: on_device.view(),
+            scales: scales.view(),
+            offsets: offsets.view(),
             gradient,
-            errors: views.0,
-            rounded: views.1,
+            errors: errors.view_mut(),
+            rounded: rounded.view_mut(),
         })?;
         let refined = device.download(rounded.view().transposed())?;
         let left: Vec<_> = weights.iter().zip(&refined).map(|(weight, value)| f64::from(weight - value)).collect();
         bench.expect(&format!("the errors in {format}"), errors.view().transposed(), &left, 1e-4)?;
-        ensure!(
-            [&first, &refined].iter().all(|values| store(values, &chosen) == **values),
-            "{format}: not what would be stored"
-        );
 
-        let nearest = store(&weights, &nearest_scales(&rounding, &weights, &divisors));
+        let (scales, offsets) =
+            (device.download(scales.view().transposed())?, device.download(offsets.view().transposed())?);
+        let divisors = paired(&weights, format);
+        for values in [&first, &refined] {
+            let shifted: Vec<_> = values.iter().enumerate().map(|(at, value)| value + offsets[at / block]).collect();
+            let (shifted, on_device) = (
+                device.upload([1, divisors.len(), values.len() / divisors.len()], &shifted)?,
+                device.upload([1, 1, scales.len()], &scales)?,
+            );
+            let codes = device.pack(format.element(), shifted.view(), on_device.view(), &divisors)?;
+            let scaling = Scaling { scales: &scales, offsets: &offsets, units: &units, divisors: &divisors };
+            let stored = Encoded::new(format, Scalar::Bf16, codes, scaling).stored().to_vec();
+            ensure!(stored == *values, "{format}: not what would be stored");
+        }
+
+        let nearest = round_to_nearest(format, Scalar::Bf16, &weights, &divisors).stored().to_vec();
         let losses = [&refined, &first, &nearest].map(|values| loss(values));
         ensure!(losses[0] < losses[1] && losses[1] < 0.75 * losses[2], "{format}: losses of {losses:?}");
     }

@@ -182,7 +182,7 @@ fn copy_side_files(source: &Source, writer: &mut Writer, notes: &mut Vec<String>
 /// How many matrices go from each format to each other.
 fn format_changes<'a>(matrices: impl Iterator<Item = &'a Matrix>, router: &Router) -> BTreeMap<[String; 2], usize> {
     let mut changes = BTreeMap::new();
-    for matrix in matrices.filter(|matrix| matrix.layout().is_some()) {
+    for matrix in matrices.filter(|matrix| matrix.scalar().is_none()) {
         let after = match router.route(matrix) {
             (Route::Decode(scalar), _) => format!("{scalar:?}").to_lowercase(),
             (Route::Recast | Route::Repack(_), Some(scheme)) => scheme.nearest_format().to_string(),

@@ -22,7 +22,7 @@ fn own_type(matrix: &Matrix) -> Option<BlockType> {
     match matrix.layout() {
         Some(layout) if matrix.has_zero_points() => BlockType::of_layout(Layout { element: Element::Int8, ..layout }),
         Some(layout) => BlockType::of_layout(layout),
-        None => BlockType::of_scalar(matrix.scalar()?),
+        None => matrix.block_type().or_else(|| BlockType::of_scalar(matrix.scalar()?)),
     }
 }
 

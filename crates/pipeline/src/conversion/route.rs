@@ -44,7 +44,8 @@ impl<'a> Router<'a> {
     pub fn route(&self, matrix: &Matrix) -> (Route, Option<Scheme>) {
         let (to, decoded) = (self.options.to, (Route::Decode(self.plain(self.model)), None));
         let (Some(scheme), Some(layout)) = (self.declaration.scheme_of(matrix), matrix.layout()) else {
-            let (own, wanted) = matrix.scalar().map(|own| (own, self.plain(own))).expect("it is not quantized");
+            // No layout of safetensors has spans.
+            let Some((own, wanted)) = matrix.scalar().map(|own| (own, self.plain(own))) else { return decoded };
             return (if own == wanted && matrix.is_copyable() { Route::Copy } else { Route::Decode(wanted) }, None);
         };
         let is_grouped = matches!(scheme.grain, Grain::Group(_));

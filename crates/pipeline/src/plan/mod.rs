@@ -72,8 +72,8 @@ impl<'a> Planner<'a> {
         self.policy.rules.formats()
     }
 
-    fn size(&self, formats: &[Option<Format>]) -> Result<u64> {
-        self.policy.destination.bytes(&formats.iter().map(|format| format.map(Into::into)).collect::<Vec<_>>())
+    fn size(&self, formats: &[Option<UnitFormat>]) -> Result<u64> {
+        self.policy.destination.bytes(formats)
     }
 
     /// What each unit may be, under each of the target's menus that the request fits.
@@ -92,19 +92,34 @@ impl<'a> Planner<'a> {
         if fit.is_empty() { unfit.into_iter().collect() } else { fit.into_iter().collect() }
     }
 
-    /// With an allowance for each tensor's line in the header.
-    fn bytes(&self, unit: &Unit, format: Option<Format>) -> u64 {
+    fn tensor_bytes(&self, unit: &Unit, format: Option<UnitFormat>) -> u64 {
+        match (&self.policy.destination.gguf, format) {
+            (Some(gguf), _) => gguf.unit_bytes(unit, format),
+            (None, Some(format)) => packed_bytes(unit, format, self.policy.inventory.scalar()),
+            (None, None) => unit.bytes(),
+        }
+    }
+
+    /// With an allowance for each tensor's line in a folder's headers.
+    fn bytes(&self, unit: &Unit, format: Option<UnitFormat>) -> u64 {
         let (name, matrices) = (
             unit.first().module.len() as u64,
             unit.linears().iter().map(|linear| linear.parts().len() as u64).sum::<u64>(),
         );
-        match format {
-            Some(format) => {
-                let tensors = if format == Format::Nvfp4 || format.element().is_integer() { 3 } else { 2 };
-                packed_bytes(unit, format, self.policy.inventory.scalar()) + matrices * tensors * (name + 84)
-            }
-            None => unit.bytes() + matrices * (name + 84),
-        }
+        let tensors = match format.map(|format| format.first) {
+            _ if self.policy.destination.gguf.is_some() => 0,
+            Some(format) if format == Format::Nvfp4 || format.element().is_integer() => 3,
+            Some(_) => 2,
+            None => 1,
+        };
+        self.tensor_bytes(unit, format) + matrices * tensors * (name + 84)
+    }
+
+    fn leaves_any_quantized(&self, formats: &[Option<UnitFormat>]) -> bool {
+        self.units()
+            .iter()
+            .zip(formats)
+            .any(|(unit, format)| format.is_some() || self.policy.kept_layout(unit).is_some())
     }
 
     fn least_bytes(&self) -> Result<Option<u64>> {
@@ -132,8 +147,9 @@ impl<'a> Planner<'a> {
             .iter()
             .enumerate()
             .filter(|(_, unit)| self.policy.is_bulk(unit) && !self.policy.recipe.uniform);
-        let mut rates: Vec<_> =
-            bulk.filter_map(|(at, unit)| Some((at, costs.kl(unit, Format::Nvfp4)? / unit.size() as f64))).collect();
+        let mut rates: Vec<_> = bulk
+            .filter_map(|(at, unit)| Some((at, costs.kl(unit, Format::Nvfp4.into())? / unit.size() as f64)))
+            .collect();
         rates.sort_by(|a, b| a.1.total_cmp(&b.1));
         let median = rates.get(rates.len() / 2).map_or(0.0, |(_, rate)| *rate);
         let outliers = rates.into_iter().filter(|(_, rate)| median > 0.0 && *rate > OUTLIER_FACTOR * median);
@@ -148,7 +164,7 @@ impl<'a> Planner<'a> {
         latitudes: &[Latitude],
         costs: &Costs,
         kl_limit: Option<f64>,
-    ) -> Result<Option<(Vec<Option<Format>>, Price)>> {
+    ) -> Result<Option<(Vec<Option<UnitFormat>>, Price)>> {
         let prices = |(unit, latitude): (&Unit, &Latitude)| {
             let price = |&format| {
                 Ok(Price {
@@ -202,11 +218,16 @@ impl<'a> Planner<'a> {
                     self.choose(&latitudes, &costs, kl_limit)?.map(|(formats, price)| (formats, price, latitudes)),
                 );
             }
-            let badness = |(formats, price, _): &(Vec<Option<Format>>, Price, _)| match (self.size_limit, kl_limit) {
+            // Under a menu whose format suits no layer, a plan would change nothing and so do no damage.
+            if self.size_limit.is_none() && candidates.iter().any(|(formats, ..)| self.leaves_any_quantized(formats)) {
+                candidates.retain(|(formats, ..)| self.leaves_any_quantized(formats));
+            }
+            let badness = |(formats, price, _): &(Vec<Option<UnitFormat>>, Price, _)| match (self.size_limit, kl_limit)
+            {
                 (Some(_), _) => (0, price.damage),
                 (_, Some(limit)) => (usize::from(price.damage > costs.damage_of(limit)), price.bytes as f64),
                 _ => (
-                    formats.iter().filter(|format| format.is_none_or(|format| format.element().bits() > 4)).count(),
+                    formats.iter().filter(|format| format.is_none_or(|format| format.bits() > 4)).count(),
                     price.damage,
                 ),
             };
@@ -219,44 +240,49 @@ impl<'a> Planner<'a> {
         bail!("no plan fits the budget; raise it")
     }
 
-    fn explain(&self, formats: Vec<Option<Format>>, latitudes: &[Latitude], costs: &Costs) -> Result<Plan> {
+    fn explain(&self, formats: Vec<Option<UnitFormat>>, latitudes: &[Latitude], costs: &Costs) -> Result<Plan> {
         let (inventory, pairs) = (self.policy.inventory, || self.units().iter().zip(formats.iter().copied()));
         let remedy = match self.size_limit {
             Some(_) => "the source already fits the budget, so lower it",
             None => "no unit fits the formats that are allowed; see --dry-run with another --format",
         };
-        let is_quantized =
-            |(unit, format): (&Unit, Option<Format>)| format.is_some() || unit.first().layout().is_some();
         ensure!(
-            pairs().any(is_quantized),
+            self.leaves_any_quantized(&formats),
             "no tensor of {} would be quantized: {remedy}",
             inventory.checkpoint.folder.display()
         );
 
         let choices = pairs().zip(latitudes).map(|((unit, format), latitude)| {
-            let spent = match format.map(|format| format.element().bits()) {
+            let spent = match format.map(UnitFormat::bits) {
                 _ if latitude.options.len() == 1 => "",
+                Some(_) if format.is_some_and(|format| format.first.bits() != format.last.bits()) => {
+                    "one projection is worth more bytes than the other"
+                }
                 Some(4) => "the budget is better spent elsewhere",
+                Some(6) => "6 bits are worth their bytes here",
                 Some(_) => "8 bits are worth their bytes here",
                 None => "the budget has room for its source bytes",
             };
+            let fallback = format.and_then(|format| self.policy.fallback(unit, latitude, format)).unwrap_or_default();
             let reasons: Vec<_> =
-                [latitude.reason.as_str(), spent].into_iter().filter(|reason| !reason.is_empty()).collect();
+                [latitude.reason.as_str(), spent, &fallback].into_iter().filter(|reason| !reason.is_empty()).collect();
             Choice {
                 unit: unit.name.clone(),
                 layer: unit.layer,
                 role: unit.role.to_string(),
-                format: format.map_or_else(|| unit.first().format_name(), |format| format.to_string()),
+                format: format.map_or_else(|| self.policy.kept_name(unit), |format| format.to_string()),
                 copied: format.is_none(),
-                bytes: format.map_or_else(|| unit.bytes(), |format| packed_bytes(unit, format, inventory.scalar())),
+                bytes: self.tensor_bytes(unit, format),
                 predicted_kl: format.and_then(|format| costs.kl(unit, format)),
                 reason: if reasons.is_empty() { "no other format fits it".into() } else { reasons.join("; ") },
             }
         });
         let mut objections = BTreeMap::<_, Vec<_>>::new();
-        for (unit, format) in pairs().filter_map(|(unit, format)| Some((unit, format?))) {
-            if let Some(objection) = self.policy.rules.objection(inventory, unit, format) {
-                objections.entry(objection.reason).or_default().push(&unit.name);
+        for ((unit, format), latitude) in pairs().zip(latitudes) {
+            let Some(format) = format else { continue };
+            let objection = self.policy.rules.objection(inventory, unit, format.first).map(|found| found.reason);
+            if let Some(reason) = objection.or_else(|| self.policy.fallback(unit, latitude, format)) {
+                objections.entry(reason).or_default().push(&unit.name);
             }
         }
         Ok(Plan {
@@ -268,7 +294,7 @@ impl<'a> Planner<'a> {
                 .map(|(reason, units)| format!("{reason} ({} units, such as `{}`)", units.len(), units[0]))
                 .chain(self.policy.destination.gguf.iter().flat_map(|gguf| gguf.warnings.clone()))
                 .collect(),
-            formats: formats.into_iter().map(|format| format.map(Into::into)).collect(),
+            formats,
         })
     }
 }

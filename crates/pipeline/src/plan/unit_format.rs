@@ -13,6 +13,22 @@ pub struct UnitFormat {
 }
 
 impl UnitFormat {
+    /// `format`, or its fallback in a projection whose rows need that. None if neither fits one of them.
+    pub fn fitting(unit: &Unit, format: Format) -> Option<Self> {
+        Self::by_projection(unit, |linear| format.for_rows(linear.inputs()).ok_or(())).ok()
+    }
+
+    /// The formats that `choose` gives.
+    pub fn by_projection<E>(unit: &Unit, choose: impl Fn(&Linear) -> Result<Format, E>) -> Result<Self, E> {
+        let linears = unit.linears();
+        Ok(Self { first: choose(linears[0])?, last: choose(linears[linears.len() - 1])? })
+    }
+
+    /// The bits of its narrower codes.
+    pub fn bits(self) -> usize {
+        self.first.bits().min(self.last.bits())
+    }
+
     /// Each of the unit's projections, with its format.
     pub fn of(self, unit: &Unit) -> impl Iterator<Item = (&Linear, Format)> {
         unit.linears().into_iter().zip([self.first, self.last])

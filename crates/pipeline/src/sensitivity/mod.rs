@@ -18,7 +18,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::predict::predict;
 pub use self::response::Response;
 use self::sweep::{Sweep, Trial};
-use crate::plan::packed_bytes;
+use crate::plan::{UnitFormat, packed_bytes};
+use crate::solver::is_recast;
 use crate::text::{Sample, Texts};
 use crate::{CalibrationOptions, DeviceOptions, Events, Method};
 
@@ -52,8 +53,11 @@ pub struct UnitCosts {
     pub role: Role,
     /// Its size in the source.
     pub source_bytes: u64,
-    /// Each format that its width allows.
+    /// Each format that its width allows, with that format's fallback in a projection that needs it.
     pub formats: Vec<Cost>,
+    /// The down projection's share of the damage, where a plan for GGUF may give it a format of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_share: Option<f64>,
 }
 
 /// What one format does to a unit.
@@ -69,19 +73,26 @@ pub struct Cost {
 
 impl UnitCosts {
     fn new(inventory: &Inventory, unit: &Unit, costs: impl Iterator<Item = (Format, f64)>) -> Self {
-        let formats = costs
-            .map(|(format, kl)| Cost { format, bytes: packed_bytes(unit, format, inventory.scalar()), kl })
-            .collect();
-        Self { unit: unit.name.clone(), layer: unit.layer, role: unit.role, source_bytes: unit.bytes(), formats }
+        let cost = |(format, kl)| {
+            let fitted = UnitFormat::fitting(unit, format)?;
+            let kl = if is_recast(unit, fitted) { 0.0 } else { kl };
+            Some(Cost { format, bytes: packed_bytes(unit, fitted, inventory.scalar()), kl })
+        };
+        let formats = costs.filter_map(cost).collect();
+        Self {
+            unit: unit.name.clone(),
+            layer: unit.layer,
+            role: unit.role,
+            source_bytes: unit.bytes(),
+            formats,
+            last_share: None,
+        }
     }
 }
 
 /// Those of `formats` whose blocks fit the unit's rows.
 fn fitting<'a>(unit: &'a Unit, formats: &'a [Format]) -> impl Iterator<Item = Format> + 'a {
-    formats
-        .iter()
-        .copied()
-        .filter(|format| unit.linears().iter().all(|linear| linear.inputs().is_multiple_of(format.block())))
+    formats.iter().copied().filter(|&format| UnitFormat::fitting(unit, format).is_some())
 }
 
 impl Sensitivity {
@@ -110,6 +121,11 @@ impl Sensitivity {
         let is_sound =
             found.response.flips >= 0.0 && found.units.iter().flat_map(|unit| &unit.formats).all(|cost| cost.kl >= 0.0);
         ensure!(is_sound, "{file} has a negative `kl` or `flips`; run `latentq analyze` again");
+        let mut shares = found.units.iter().filter_map(|unit| unit.last_share);
+        ensure!(
+            shares.all(|share| (0.0..=1.0).contains(&share)),
+            "{file} has a `last_share` outside 0 to 1; run `latentq analyze` again"
+        );
         ensure!(
             found.source_fingerprint == inventory.checkpoint.fingerprint(),
             "{file} is about another checkpoint; run `latentq analyze` on this one"
@@ -144,10 +160,8 @@ pub fn analyze(model: &Model, options: &Analysis, events: Events) -> Result<Sens
     let texts = Texts::read(model, &device, &options.data, &[], options.compute.seed.unwrap_or(0), events)?;
     let (sample, method) =
         (Sample::new(model, &device, &texts.calibration, options.sample), options.data.method.unwrap_or_default());
-    let formats: Vec<_> = Format::ALL
-        .into_iter()
-        .filter(|format| options.formats.is_empty() || options.formats.contains(format))
-        .collect();
+    let formats: Vec<_> =
+        Format::every().filter(|format| options.formats.is_empty() || options.formats.contains(format)).collect();
     let units: Vec<_> = model.inventory.units.iter().filter(|unit| fitting(unit, &formats).next().is_some()).collect();
     let measure = if options.exact { swap_and_rerun } else { predict };
     let found = measure(model, &device, &sample, method, &units, &formats, events)?;

@@ -31,15 +31,18 @@ fn format_ratios(unit: &Unit, formats: &[Format], model: Scalar) -> Result<Vec<(
         };
         samples.push(((0..WEIGHTS.div_ceil(columns)).map(row).collect::<Result<Vec<_>>>()?.concat(), columns));
     }
-    let error =
-        |format| samples.iter().map(|(values, columns)| relative_error(values, *columns, format, model)).sum::<f64>();
+    let error = |format: Format| -> f64 {
+        let errors = samples
+            .iter()
+            .filter_map(|(values, columns)| Some(relative_error(values, *columns, format.for_rows(*columns)?, model)));
+        errors.sum()
+    };
     let probe = error(PROBE_FORMAT).max(f64::MIN_POSITIVE);
     Ok(fitting(unit, formats).map(|format| (format, error(format) / probe)).collect())
 }
 
 /// The solver's error over that of nearest rounding, on a few experts.
-fn solver_gain(stage: &Stage, unit: &Unit, model: Scalar) -> Result<f64> {
-    let solver = stage.solver(unit)?;
+fn solver_gain(stage: &Stage, unit: &Unit, solver: &Solver, model: Scalar) -> Result<f64> {
     let loads = solver.loads().unwrap_or_default();
     // In a quarter of the text, the busiest experts see about what a typical one sees in all of it.
     let (mut experts, sinks) = (solver.experts(), stage.sink_experts(unit));
@@ -51,18 +54,24 @@ fn solver_gain(stage: &Stage, unit: &Unit, model: Scalar) -> Result<f64> {
 }
 
 /// Nearest rounding harms the experts behind attention's sinks out of all proportion, and the solver does not.
-fn with_sinks_solved(stage: &Stage, unit: &Unit, nearest: Swaps) -> Result<Swaps> {
+fn with_sinks_solved(stage: &Stage, unit: &Unit, solver: &Solver, nearest: Swaps) -> Result<Swaps> {
     let sinks = stage.sink_experts(unit);
     if sinks.is_empty() {
         return Ok(nearest);
     }
-    let solved = stage.solver(unit)?.swaps(sinks.clone(), PROBE_FORMAT)?;
+    let solved = solver.swaps(sinks.clone(), PROBE_FORMAT)?;
     let merge = |((id, nearest), (_, solved)): ((Id, Linear), (Id, Linear))| {
         let pick =
             |expert: usize| if sinks.contains(&expert) { &solved } else { &nearest }.parts_of(expert..expert + 1);
         (id, Linear::new(nearest.count, (0..nearest.count).flat_map(pick).cloned().collect()))
     };
     Ok(nearest.into_iter().zip(solved).map(merge).collect())
+}
+
+/// The last of two projections' share of the errors that each causes alone.
+fn last_share(stage: &Stage, swaps: &Swaps) -> Result<f64> {
+    let (first, last) = (stage.error(&swaps[..1])?, stage.error(&swaps[1..])?);
+    Ok(last / (first + last).max(f64::MIN_POSITIVE))
 }
 
 pub fn predict(
@@ -94,12 +103,23 @@ pub fn predict(
     let is_solved = |unit: &Unit| learns(unit) && unit.linears()[0].count == 1;
     let nearest = StandIns::new(&units.iter().copied().filter(|unit| !is_solved(unit)).collect::<Vec<_>>(), scalar);
     let solved = RefCell::new(HashMap::<Id, Swaps>::new());
+    let gains = RefCell::new(HashMap::<Id, f64>::new());
     let stand_in = |stage: &Stage, unit: &Unit| {
         let known = solved.borrow().get(&unit.id()).cloned();
         match known {
             Some(swaps) => Ok(swaps),
             None if is_solved(unit) => stage.solver(unit)?.swaps(vec![0], PROBE_FORMAT),
-            None => with_sinks_solved(stage, unit, nearest.of(unit)?),
+            None => {
+                let needs_gain = learns(unit) && !gains.borrow().contains_key(&unit.id());
+                if !needs_gain && stage.sink_experts(unit).is_empty() {
+                    return nearest.of(unit);
+                }
+                let solver = stage.solver(unit)?;
+                if needs_gain {
+                    gains.borrow_mut().insert(unit.id(), solver_gain(stage, unit, &solver, scalar)?);
+                }
+                with_sinks_solved(stage, unit, &solver, nearest.of(unit)?)
+            }
         }
     };
     let mut round = |stage: &Stage, unit: &Unit, _| {
@@ -109,7 +129,7 @@ pub fn predict(
         Ok(swaps)
     };
     // Each unit's error as a share of the error in its stage's stream.
-    let mut shares = HashMap::new();
+    let (mut shares, may_mix) = (HashMap::new(), formats.iter().any(|format| Format::GGUF.contains(format)));
     let mut visit = |stage: &Stage| {
         let Some(trial) = trials[1..].iter().find(|trial| trial[0].0.stage == stage.index) else { return Ok(()) };
         let probe = trial.iter().map(|(unit, _)| stand_in(stage, unit)).collect::<Result<Vec<_>>>()?.concat();
@@ -118,8 +138,9 @@ pub fn predict(
         for unit in here {
             let is_probe = trial.len() == 1 && trial[0].0.id() == unit.id();
             let share = if is_probe { 1.0 } else { stage.error(&stand_in(stage, unit)?)? / probe_error };
-            let gain = if learns(unit) && !is_solved(unit) { solver_gain(stage, unit, scalar)? } else { 1.0 };
-            shares.insert(unit.id(), (share * gain, format_ratios(unit, formats, scalar)?));
+            let gain = gains.borrow().get(&unit.id()).copied().unwrap_or(1.0);
+            let last = (may_mix && unit.linears().len() > 1).then(|| last_share(stage, &stand_in(stage, unit)?));
+            shares.insert(unit.id(), (share * gain, last.transpose()?, format_ratios(unit, formats, scalar)?));
         }
         Ok(())
     };
@@ -131,12 +152,10 @@ pub fn predict(
         Response::fit(&singles().filter(|(trial, _)| is_bulk(trial)).map(|(_, kl)| *kl).collect::<Vec<_>>(), kls[0]);
     let stage_damage: HashMap<_, _> = singles().map(|(trial, kl)| (trial[0].0.stage, response.damage(*kl))).collect();
     let costs = units.iter().map(|unit| {
-        let (share, ratios) = &shares[&unit.id()];
-        UnitCosts::new(
-            &model.inventory,
-            unit,
-            ratios.iter().map(|&(format, ratio)| (format, response.kl(stage_damage[&unit.stage] * share * ratio))),
-        )
+        let (share, last_share, ratios) = &shares[&unit.id()];
+        let kls =
+            ratios.iter().map(|&(format, ratio)| (format, response.kl(stage_damage[&unit.stage] * share * ratio)));
+        UnitCosts { last_share: *last_share, ..UnitCosts::new(&model.inventory, unit, kls) }
     });
     Ok(Sensitivity::new(method, sample, response, costs.collect()))
 }

@@ -99,7 +99,7 @@ impl Sweep<'_> {
         let mut calibration =
             self.calibrates.then(|| Calibration::new(model, device, &sample.training, sample.training_length));
         let mut clean = Stream::new(&sample.probes, sample.length);
-        // Each trial's stream, once it has parted from the clean one, and its swaps in the latest stage.
+        // Each trial's stream, once it has parted from the clean one, and the swaps that the head needs.
         let mut perturbed: Vec<Option<(Stream, Swaps)>> = trials.iter().map(|_| None).collect();
         for index in 0..model.stages() {
             let resident = Resident::default();
@@ -119,7 +119,10 @@ impl Sweep<'_> {
                     });
                 }
                 let stream = match perturbed.take() {
-                    Some((stream, _)) => Some(stream),
+                    Some((stream, for_head)) => {
+                        swaps.extend(for_head);
+                        Some(stream)
+                    }
                     None => (!swaps.is_empty()).then(|| before.fork(device)).transpose()?,
                 };
                 let Some(mut stream) = stream else { continue };
@@ -128,7 +131,8 @@ impl Sweep<'_> {
                 if rounded.len() > RESIDENT_STAND_INS {
                     swaps.iter().for_each(|(_, linear)| resident.evict(linear));
                 }
-                swaps.retain(|_| index + 1 == model.stages());
+                // Tied embeddings are the head too.
+                swaps.retain(|(id, _)| index + 1 == model.stages() || *id == model.network.head.id);
                 *perturbed = Some((stream, swaps));
                 self.events.advance(1);
             }

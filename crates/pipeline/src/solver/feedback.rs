@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use latentq_codec::{Format, Packed, Rounding, Scalar};
+use latentq_codec::{Encoded, Format, Rounding, Scalar, Scaling};
 use latentq_compute::{Cholesky, Device, Gather, Panel, Product, Reduction, Refinement, Tensor, View};
 use rayon::prelude::*;
 
@@ -51,6 +51,8 @@ pub struct Solution {
     /// In the shape of the weights.
     pub values: Tensor,
     scales: Tensor,
+    offsets: Option<Tensor>,
+    units: Vec<f32>,
     divisors: Vec<f32>,
     format: Format,
     model: Scalar,
@@ -109,6 +111,19 @@ fn factor(device: &Device, hessian: &mut Tensor, mut pull: Option<&mut Tensor>) 
     Ok((Cholesky::new(device, hessian.view())?, failed.len()))
 }
 
+/// The unit of each span, and the start of [`State::scales`]: each block's unit, in a format that has any.
+fn units(device: &Device, weights: View, rounding: Rounding, order: &Order) -> Result<(Vec<f32>, Tensor)> {
+    let ([count, outputs, inputs], block) = (weights.shape(), rounding.block as usize);
+    let Some(rule) = rounding.unit_rule() else {
+        return Ok((Vec::new(), device.blank([count, inputs / block, outputs])?));
+    };
+    let largest = device.reduce(weights.reshaped([1, weights.size() / rule.span, rule.span]), Reduction::Amax)?;
+    let units: Vec<_> = largest.par_iter().with_min_len(1 << 14).map(|&amax| rule.unit(amax)).collect();
+    let spans: Vec<_> = order.blocks.iter().map(|index| index / (rule.span / block) as u32).collect();
+    let by_span = device.upload([count, outputs, inputs / rule.span], &units)?;
+    Ok((units, device.gather(by_span.view().transposed(), Gather { rows: Some(&spans), ..Gather::default() })?))
+}
+
 pub fn solve(device: &Device, problem: Problem, format: Format, model: Scalar) -> Result<Solution> {
     let Problem { weights, mut hessian, doubts, pull, metric } = problem;
     let ([count, outputs, inputs], block) = (weights.shape(), format.block());
@@ -129,15 +144,16 @@ pub fn solve(device: &Device, problem: Problem, format: Format, model: Scalar) -
     let mut pull = pull.map(|pull| device.gather(pull.view(), in_order)).transpose()?;
     let (cholesky, failures) = factor(device, &mut ordered, pull.as_mut())?;
 
-    let shape = [count, inputs, outputs];
+    let (shape, rounding) = ([count, inputs, outputs], format.rounding(model));
+    let (units, scales) = units(device, weights, rounding, &order)?;
     let mut state = State {
         errors: device.gather(weights.transposed(), in_order)?,
         carry: pull.as_ref().map_or_else(|| device.zeros(shape), |pull| cholesky.solve(device, pull.view()))?,
         rounded: device.blank(shape)?,
-        scales: device.blank([count, inputs / block, outputs])?,
+        offsets: device.blank(scales.shape())?,
+        scales,
         divisors: device.upload([count, 1, outputs], &divisors)?,
     };
-    let rounding = format.rounding(model);
     if let Some(metric) = metric {
         for group in metric.groups() {
             metric.pass_on(device, &mut state.carry, group.clone())?;
@@ -150,7 +166,8 @@ pub fn solve(device: &Device, problem: Problem, format: Format, model: Scalar) -
     }
     let (values, scales) =
         (restore(device, &state.rounded, &order.inputs)?, restore(device, &state.scales, &order.blocks)?);
-    Ok(Solution { values, scales, divisors, format, model, failures })
+    let offsets = rounding.has_offsets().then(|| restore(device, &state.offsets, &order.blocks)).transpose()?;
+    Ok(Solution { values, scales, offsets, units, divisors, format, model, failures })
 }
 
 /// The operands of [`Panel`], for all inputs and outputs.
@@ -159,6 +176,7 @@ struct State {
     carry: Tensor,
     rounded: Tensor,
     scales: Tensor,
+    offsets: Tensor,
     divisors: Tensor,
 }
 
@@ -177,6 +195,7 @@ impl State {
                 hessian: hessian.rows(panel.clone()).columns(panel.clone()),
                 divisors: self.divisors.view(),
                 scales: self.scales.view().rows(panel.start / block..panel.end / block),
+                offsets: self.offsets.view().rows(panel.start / block..panel.end / block),
                 errors: self.errors.view_mut().rows(panel.clone()),
                 rounded: self.rounded.view_mut().rows(panel),
                 rounding,
@@ -200,11 +219,14 @@ impl State {
             }
             let [weights, carry, rounded] = [&mut self.errors, &mut self.carry, &mut self.rounded]
                 .map(|all| all.view_mut().rows(panel.clone()).columns(outputs.clone()));
+            let [scales, offsets] = [&mut self.scales, &mut self.offsets]
+                .map(|all| all.view_mut().rows(panel.start / block..panel.end / block).columns(outputs.clone()));
             device.round_panel(Panel {
                 rounding,
                 factor: lower.rows(panel.clone()).columns(panel.clone()),
                 divisors: self.divisors.view().columns(outputs.clone()),
-                scales: self.scales.view_mut().rows(panel.start / block..panel.end / block).columns(outputs.clone()),
+                scales,
+                offsets,
                 weights,
                 carry,
                 rounded,
@@ -215,19 +237,29 @@ impl State {
 }
 
 impl Solution {
+    /// The values with their blocks' offsets added back, if they have any.
+    fn shifted(&self, device: &Device) -> Result<Option<Tensor>> {
+        let Some(offsets) = &self.offsets else { return Ok(None) };
+        let (mut values, blocks) = (device.copy(self.values.view())?, offsets.size());
+        let by_block = values.view_mut().reshaped([1, blocks, self.format.block()]);
+        device.add(by_block, 1.0, offsets.view().reshaped([1, blocks, 1]))?;
+        Ok(Some(values))
+    }
+
     /// Cuts all rows into stored matrices with the given numbers of rows.
-    pub fn pack(&self, device: &Device, rows: impl Iterator<Item = usize>) -> Result<Vec<Packed>> {
-        let codes = device.pack(self.format.element(), self.values.view(), self.scales.view(), &self.divisors)?;
+    pub fn pack(&self, device: &Device, rows: impl Iterator<Item = usize>) -> Result<Vec<Encoded>> {
+        let shifted = self.shifted(device)?;
+        let values = shifted.as_ref().unwrap_or(&self.values).view();
+        let codes = device.pack(self.format.element(), values, self.scales.view(), &self.divisors)?;
         let scales = device.download(self.scales.view())?;
-        let (row_bytes, row_scales) = (codes.len() / self.divisors.len(), self.scales.width());
-        let spans: Vec<_> = rows.scan(0, |end, rows| Some(std::mem::replace(end, *end + rows)..*end)).collect();
+        let offsets = self.offsets.as_ref().map_or(Ok(Vec::new()), |offsets| device.download(offsets.view()))?;
+        let scaling = Scaling { scales: &scales, offsets: &offsets, units: &self.units, divisors: &self.divisors };
+        let row_bytes = codes.len() / self.divisors.len();
+        let matrices: Vec<_> = rows.scan(0, |end, rows| Some(std::mem::replace(end, *end + rows)..*end)).collect();
         let pack = |rows: Range<usize>| {
-            let (codes, scales) = (
-                &codes[rows.start * row_bytes..rows.end * row_bytes],
-                &scales[rows.start * row_scales..rows.end * row_scales],
-            );
-            Packed::new(self.format, self.model, codes.to_vec(), scales, &self.divisors[rows])
+            let codes = codes[rows.start * row_bytes..rows.end * row_bytes].to_vec();
+            Encoded::new(self.format, self.model, codes, scaling.rows(rows))
         };
-        Ok(spans.into_par_iter().map(pack).collect())
+        Ok(matrices.into_par_iter().map(pack).collect())
     }
 }

@@ -4,11 +4,12 @@ mod experts;
 mod feedback;
 mod metric;
 mod piece;
+mod recast;
 
 use std::sync::Mutex;
 
 use anyhow::Result;
-use latentq_codec::{Format, Packed, Scalar};
+use latentq_codec::{Encoded, Format, Scalar};
 use latentq_compute::Device;
 use latentq_model::{Body, Id, Linear, Model, Role, Unit};
 use rayon::prelude::*;
@@ -17,6 +18,8 @@ use self::experts::{BankSolver, INPUT_DOUBT};
 use self::feedback::Problem;
 use self::metric::OutputMetric;
 pub use self::piece::Piece;
+pub use self::recast::is_recast;
+use self::recast::recast;
 use crate::calibrate::Evidence;
 use crate::nearest;
 use crate::plan::UnitFormat;
@@ -26,7 +29,7 @@ use crate::plan::UnitFormat;
 pub struct Solved {
     pub experts: Vec<usize>,
     /// For each of the unit's projections, the matrices of those experts.
-    pub linears: Vec<Vec<Packed>>,
+    pub linears: Vec<Vec<Encoded>>,
     /// Matrices that fell back to a plain scale search.
     pub failures: usize,
     /// The largest input of a bank's down matrices, if that was asked for.
@@ -130,6 +133,23 @@ impl<'a> Solver<'a> {
     /// Solves `experts`, and hands over the results as they come, from any thread.
     pub fn solve(
         &self,
+        experts: Vec<usize>,
+        format: UnitFormat,
+        deliver: &(dyn Fn(Solved) -> Result<()> + Sync),
+    ) -> Result<()> {
+        if !is_recast(self.unit, format) {
+            return self.round(experts, format, deliver);
+        }
+        let deliver = |solved: Solved| deliver(Solved { linears: recast(self.unit, &solved.experts)?, ..solved });
+        match &self.kind {
+            // Only solving runs the experts, and so finds the largest input of their down matrices.
+            Kind::Bank(_, solver) if solver.measures_amax => self.round(experts, format, &deliver),
+            _ => experts.par_iter().try_for_each(|&expert| deliver(Solved::new(&[expert]))),
+        }
+    }
+
+    fn round(
+        &self,
         mut experts: Vec<usize>,
         format: UnitFormat,
         deliver: &(dyn Fn(Solved) -> Result<()> + Sync),
@@ -180,10 +200,10 @@ impl<'a> Solver<'a> {
         }
     }
 
-    /// Solves `experts` and gives the projections to run in the unit's place.
+    /// Rounds `experts`, even where they could be recast, and gives the projections to run in the unit's place.
     pub fn swaps(&self, experts: Vec<usize>, format: Format) -> Result<Vec<(Id, Linear)>> {
         let batches = Mutex::new(Vec::new());
-        self.solve(experts, format.into(), &|solved| {
+        self.round(experts, UnitFormat::fitting(self.unit, format).unwrap_or(format.into()), &|solved| {
             batches.lock().expect("no panic while locked").push(solved);
             Ok(())
         })?;

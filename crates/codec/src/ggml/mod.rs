@@ -1,5 +1,7 @@
 //! The tensor types of GGUF files: each block holds its scales and then its codes, and a byte pairs a group's halves.
 
+mod spans;
+
 use std::borrow::Cow;
 use std::fmt;
 
@@ -10,6 +12,7 @@ use crate::{Element, Format, Layout, Packed, Scalar, Stored};
 
 /// A ggml tensor type. Its value is its number in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(non_camel_case_types, reason = "these are ggml's names")]
 pub enum BlockType {
     /// Plain single precision.
     F32 = 0,
@@ -19,6 +22,14 @@ pub enum BlockType {
     Q4_0 = 2,
     /// An F16 scale and 32 integers of 8 bits, in two's complement.
     Q8_0 = 8,
+    /// Eight blocks of 32 unsigned integers of 4 bits, each with a scale and an offset of 6 bits under two F16 units.
+    Q4_K = 12,
+    /// Sixteen blocks of 16 integers of 6 bits, each with a scale of 8 bits under an F16 unit.
+    Q6_K = 14,
+    /// An F16 scale and 32 codes of [`crate::UNEVEN_LEVELS`].
+    Iq4_Nl = 20,
+    /// Eight blocks of 32 such codes, each with a scale of 6 bits under an F16 unit.
+    Iq4_Xs = 23,
     /// Plain BF16.
     Bf16 = 30,
     /// An E8M0 scale and 32 E2M1 elements.
@@ -89,14 +100,29 @@ fn separate<const SCALES: usize, const CODES: usize>(blocks: &[u8], recode: impl
 
 impl BlockType {
     /// Every type.
-    pub const ALL: [Self; 7] = [Self::F32, Self::F16, Self::Q4_0, Self::Q8_0, Self::Bf16, Self::Mxfp4, Self::Nvfp4];
+    pub const ALL: [Self; 11] = [
+        Self::F32,
+        Self::F16,
+        Self::Q4_0,
+        Self::Q8_0,
+        Self::Q4_K,
+        Self::Q6_K,
+        Self::Iq4_Nl,
+        Self::Iq4_Xs,
+        Self::Bf16,
+        Self::Mxfp4,
+        Self::Nvfp4,
+    ];
 
     /// Weights in a block, and its bytes.
     pub const fn block(self) -> (usize, usize) {
         match self {
             Self::F32 => (1, 4),
             Self::F16 | Self::Bf16 => (1, 2),
-            Self::Q4_0 => (32, 18),
+            Self::Q4_0 | Self::Iq4_Nl => (32, 18),
+            Self::Q4_K => (256, 144),
+            Self::Q6_K => (256, 210),
+            Self::Iq4_Xs => (256, 136),
             Self::Q8_0 => (32, 34),
             Self::Mxfp4 => (32, 17),
             Self::Nvfp4 => (64, 36),
@@ -118,7 +144,7 @@ impl BlockType {
         }
     }
 
-    /// What its rows unpack to, if it is quantized.
+    /// What its rows unpack to, unless it is plain or [has spans](Self::has_spans).
     pub const fn layout(self, columns: usize) -> Option<Layout> {
         let (element, scale, block) = match self {
             Self::Q4_0 => (Element::Int4, Scalar::F16, 32),
@@ -140,6 +166,12 @@ impl BlockType {
         match format {
             Format::Nvfp4 => Some(Self::Nvfp4),
             Format::Mxfp4 => Some(Self::Mxfp4),
+            Format::Q4_0 => Some(Self::Q4_0),
+            Format::Q8_0 => Some(Self::Q8_0),
+            Format::Q4K => Some(Self::Q4_K),
+            Format::Q6K => Some(Self::Q6_K),
+            Format::Iq4Nl => Some(Self::Iq4_Nl),
+            Format::Iq4Xs => Some(Self::Iq4_Xs),
             _ => None,
         }
     }
@@ -163,6 +195,10 @@ impl BlockType {
                 assert_eq!(self.scalar(), Some(scalar));
                 return (bytes.into(), true);
             }
+            Stored::Spans(kind, bytes) => {
+                assert_eq!(self, kind);
+                return (bytes.into(), true);
+            }
             Stored::Packed { layout, codes, scales, .. } => (layout, codes, scales),
         };
         assert_eq!(Self::of_layout(layout), Some(self));
@@ -183,9 +219,9 @@ impl BlockType {
         (blocks.into(), is_exact)
     }
 
-    /// Rows of `columns` weights from the blocks of a quantized type.
+    /// Rows of `columns` weights from the blocks of a type that has a layout.
     pub fn unpack(self, blocks: &[u8], columns: usize, divisor: Option<f32>) -> Packed {
-        let layout = self.layout(columns).expect("a quantized type");
+        let layout = self.layout(columns).expect("a type with a layout");
         let [scales, codes] = match self {
             Self::Mxfp4 => separate::<1, 16>(blocks, pair_neighbours::<16>),
             Self::Nvfp4 => separate::<4, 32>(blocks, pair_neighbours::<8>),
