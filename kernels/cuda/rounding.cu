@@ -113,6 +113,8 @@ INLINE void round_blocks(const View& factor, const View& divisors, const View& e
         float least = INFINITE;
 #pragma unroll 1
         for (int index = 0; index <= count; index++) {
+            // Else the compiler reads the factor once for all candidates, into more registers than there are.
+            if (BLOCK == 32) asm volatile("" ::: "memory");
             const bool last = index == count;
             float2 frame = best;
             if (!last && floats.count) frame.x = floats.candidate(fitting, index);
@@ -139,23 +141,13 @@ INLINE void round_blocks(const View& factor, const View& divisors, const View& e
     }
 }
 
-#define ROUNDING_KERNEL(name, uneven)                                                                           \
-    KERNEL name(View factor, View divisors, View errors, View carry, View rounded, View scales, View offsets,   \
-                Grid grid, ScaleRule floats, MultipleRule multiples) {                                          \
-        round_blocks<uneven>(factor, divisors, errors, carry, rounded, scales, offsets, grid, floats, multiples); \
-    }
-
-ROUNDING_KERNEL(round_panel, false)
-#if BLOCK == 32
-ROUNDING_KERNEL(round_uneven_panel, true)
-#endif
-
 #define RUN 16
 #define EACH_OF_RUN(i) _Pragma("unroll") for (int i = 0; i < RUN; i++)
 
 // One sweep of coordinate descent. `moves` comes in as the gradient, and each input leaves its move there.
-KERNEL refine_panel(View hessian, View divisors, View scales, View offsets, View moves, View errors, View rounded, Grid grid,
-                    int is_uneven) {
+template <bool UNEVEN>
+INLINE void refine_runs(const View& hessian, const View& divisors, const View& scales, const View& offsets, const View& moves,
+                        const View& errors, const View& rounded, Grid grid) {
     const int matrix = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x, size = errors.shape[1];
 
     for (int start = size - RUN; start >= 0; start -= RUN) {
@@ -174,7 +166,7 @@ KERNEL refine_panel(View hessian, View divisors, View scales, View offsets, View
             const int input = RUN - 1 - back;
             const float ideal = values[input] + __fdividef(slopes[input], strip[input * RUN + input]);
             const float element = (ideal + offset) * inverse;
-            const float value = fmaf(BLOCK == 32 && is_uneven ? snap_uneven(element) : grid.snap(element), step, -offset);
+            const float value = fmaf(UNEVEN ? snap_uneven(element) : grid.snap(element), step, -offset);
             const float move = values[input] - value;
             EACH_OF_RUN(i) if (i < input) slopes[i] = fmaf(strip[input * RUN + i], move, slopes[i]);
             moves.row(matrix, start + input)[output] = move;
@@ -183,3 +175,18 @@ KERNEL refine_panel(View hessian, View divisors, View scales, View offsets, View
         }
     }
 }
+
+#define PANEL_KERNELS(name, uneven)                                                                                     \
+    KERNEL round_##name(View factor, View divisors, View errors, View carry, View rounded, View scales, View offsets,   \
+                        Grid grid, ScaleRule floats, MultipleRule multiples) {                                          \
+        round_blocks<uneven>(factor, divisors, errors, carry, rounded, scales, offsets, grid, floats, multiples);       \
+    }                                                                                                                   \
+    KERNEL refine_##name(View hessian, View divisors, View scales, View offsets, View moves, View errors, View rounded, \
+                         Grid grid) {                                                                                   \
+        refine_runs<uneven>(hessian, divisors, scales, offsets, moves, errors, rounded, grid);                          \
+    }
+
+PANEL_KERNELS(panel, false)
+#if BLOCK == 32
+PANEL_KERNELS(uneven_panel, true)
+#endif

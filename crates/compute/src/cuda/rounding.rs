@@ -39,12 +39,11 @@ impl Gpu {
         let (moves, errors, rounded, grid) =
             (panel.gradient.raw(), panel.errors.raw(), panel.rounded.raw(), ByValue(panel.rounding.grid));
         let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * 16);
-        let is_uneven = i32::from(panel.rounding.is_uneven);
         self.launch(
             source,
-            "refine_panel",
+            if panel.rounding.is_uneven { "refine_uneven_panel" } else { "refine_panel" },
             config,
-            &[&hessian, &divisors, &scales, &offsets, &moves, &errors, &rounded, &grid, &is_uneven],
+            &[&hessian, &divisors, &scales, &offsets, &moves, &errors, &rounded, &grid],
         )
     }
 
