@@ -69,7 +69,7 @@ KERNEL decode(float* out, const u8* bytes, const Piece* pieces) {
     const Piece piece = pieces[blockIdx.x];
     const u8 *scalars = bytes + piece.scalars, *codes = bytes + piece.codes;
     for (i64 at = blockIdx.y * blockDim.x + threadIdx.x; at < piece.count; at += gridDim.y * blockDim.x) {
-        if (!piece.block) {
+        if (piece.spans || !piece.block) {
             out[piece.first + at] = piece.spans ? read_span(piece.spans, codes, at) : read_scalar(piece.scalar, scalars, at);
             continue;
         }

@@ -1,7 +1,6 @@
 //! GGUF files: written, read back, and refused. `tests/engines` runs them in llama.cpp.
 
 use latentq_checkpoint::gguf::File;
-use latentq_codec::Stored;
 use latentq_codec::ggml::BlockType;
 use latentq_export::gguf::{Blueprint, Output, TokenizerKeys};
 use latentq_model::Model;
@@ -59,10 +58,6 @@ pub fn for_llama_cpp(name: &str) -> Scratch {
 fn every_block_type_decodes_as_gguf_py_does() {
     for kind in BlockType::ALL.into_iter().filter(|kind| kind.scalar().is_none()) {
         let vector = read_tensors(&root().join(format!("formats/vectors/gguf-{kind}.safetensors")));
-        if kind.has_spans() {
-            assert_eq!(Stored::Spans(kind, &vector["blocks"].bytes).to_vec(), vector["decoded"].floats(), "{kind}");
-            continue;
-        }
         let packed = kind.unpack(&vector["blocks"].bytes, vector["decoded"].shape[1], None);
         assert_eq!(packed.stored().to_vec(), vector["decoded"].floats(), "{kind}");
         assert_eq!(kind.pack(packed.stored()), (vector["blocks"].bytes.as_slice().into(), true), "{kind}");

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use latentq_codec::ggml::{BlockType, flip_signs};
-use latentq_codec::{Element, Encoded, Format, Layout, MAX_BLOCK, Packed, Scalar, Stored};
+use latentq_codec::{Element, Format, Layout, MAX_BLOCK, Packed, Scalar, Stored};
 use safetensors::Dtype;
 
 use crate::dialect::{self, Quantization};
@@ -69,8 +69,6 @@ pub enum Weights {
     Plain(Scalar, Bytes),
     /// Codes, then scales for every row, and what those are divided by.
     Packed(Layout, [Bytes; 2], f32),
-    /// See [`Stored::Spans`].
-    Spans(BlockType, Bytes),
 }
 
 impl Weights {
@@ -81,7 +79,6 @@ impl Weights {
             Self::Packed(layout, [codes, scales], divisor) => {
                 Stored::Packed { layout: *layout, codes, scales, divisor: *divisor }
             }
-            Self::Spans(kind, bytes) => Stored::Spans(*kind, bytes),
         }
     }
 }
@@ -174,11 +171,10 @@ impl Matrix {
     }
 
     /// This module with other weights, read as they would be from a file.
-    pub fn replaced(&self, weights: Encoded) -> Result<Self> {
-        let packed = match weights {
-            Encoded::Packed(packed) => packed,
-            Encoded::Spans(kind, bytes) => return Ok(gguf::Module::whole(self, kind, bytes)),
-        };
+    pub fn replaced(&self, packed: Packed) -> Result<Self> {
+        if let Element::Spans(kind) = packed.layout.element {
+            return Ok(gguf::Module::whole(self, kind, packed.codes));
+        }
         let tensors: Vec<_> = dialect::packed_tensors(&self.module, packed).into_iter().map(Arc::new).collect();
         let lookup =
             |suffix: &str| tensors.iter().find(|tensor| tensor.name()[self.module.len() + 1..] == *suffix).cloned();
@@ -234,7 +230,7 @@ impl Matrix {
         self.gguf().map(|module| module.kind)
     }
 
-    /// Its layout, if it is quantized and does not have spans.
+    /// Its layout, if it is quantized in a way that a folder has too.
     pub fn layout(&self) -> Option<Layout> {
         self.packing().map(|packing| packing.layout).or_else(|| self.gguf()?.kind.layout(self.columns))
     }

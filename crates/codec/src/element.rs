@@ -1,5 +1,6 @@
 //! The values that one weight can take, and their codes.
 
+use crate::ggml::BlockType;
 use crate::simd::{max, min};
 
 const EXPONENT_MASK: u32 = 0x7f80_0000;
@@ -17,6 +18,10 @@ pub enum Element {
     Int4,
     /// −128 to 127, stored plus 128.
     Int8,
+    /// The bytes of a GGUF type that [has spans](BlockType::has_spans), in which codes and scales lie together.
+    ///
+    /// Only whole rows can be decoded, by [`crate::Layout::decode`].
+    Spans(BlockType),
 }
 
 /// An element type's values as a tiny float: evenly spaced below twice `first_binade`, then doubling in step.
@@ -59,7 +64,7 @@ impl Element {
     pub const fn bits(self) -> usize {
         match self {
             Self::E2m1 | Self::Int4 => 4,
-            Self::E4m3 | Self::Int8 => 8,
+            Self::E4m3 | Self::Int8 | Self::Spans(_) => 8,
         }
     }
 
@@ -74,7 +79,7 @@ impl Element {
             Self::E2m1 => Grid { min: -6.0, max: 6.0, first_binade: 1.0, mantissa_bits: 1 },
             Self::E4m3 => Grid { min: -448.0, max: 448.0, first_binade: 0.015625, mantissa_bits: 3 },
             Self::Int4 => Grid { min: -8.0, max: 7.0, first_binade: 8.0, mantissa_bits: 3 },
-            Self::Int8 => Grid { min: -128.0, max: 127.0, first_binade: 128.0, mantissa_bits: 7 },
+            Self::Int8 | Self::Spans(_) => Grid { min: -128.0, max: 127.0, first_binade: 128.0, mantissa_bits: 7 },
         }
     }
 
@@ -118,6 +123,7 @@ macro_rules! per_element {
                 const $name: Element = Element::$variant;
                 $body
             })*
+            Element::Spans(kind) => panic!("{kind} has no codes apart from its scales"),
         }
     };
 }

@@ -5,7 +5,6 @@
 //! that several blocks share, and Q4_K subtracts an offset. This crate knows no files and no models.
 
 mod element;
-mod encoded;
 mod format;
 pub mod ggml;
 mod levels;
@@ -15,11 +14,11 @@ mod packed;
 pub mod recast;
 mod rounding;
 mod scalar;
+mod scaling;
 pub mod simd;
 mod stored;
 
 pub use element::{Element, Grid};
-pub use encoded::{Encoded, Scaling};
 pub use format::Format;
 pub use levels::UNEVEN_LEVELS;
 pub use multiples::{MultipleRule, UnitRule};
@@ -27,4 +26,5 @@ pub use nearest::{nearest_scales, round_activations, round_to_nearest};
 pub use packed::{Layout, Packed, encode_codes};
 pub use rounding::{Feedback, Frames, LANES, Lanes, MAX_BLOCK, Rounding, ScaleRule, Search};
 pub use scalar::Scalar;
+pub use scaling::Scaling;
 pub use stored::Stored;

@@ -1,7 +1,7 @@
 //! Rounding with no knowledge of a matrix's inputs.
 
 use crate::simd::{amax, vectorized};
-use crate::{Element, Encoded, Format, LANES, MAX_BLOCK, Rounding, Scalar, Scaling, encode_codes};
+use crate::{Element, Format, LANES, MAX_BLOCK, Packed, Rounding, Scalar, Scaling, encode_codes};
 
 /// For each block of a row-major matrix, the scale and the offset under which nearest rounding loses least.
 fn nearest_frames(rounding: &Rounding, values: &[f32], divisors: &[f32], units: &[f32]) -> [Vec<f32>; 2] {
@@ -64,7 +64,7 @@ fn elements(rounding: &Rounding, values: &[f32], [scales, offsets]: [&[f32]; 2])
 }
 
 /// Rounds a row-major matrix with a scale search, given a divisor for each row.
-pub fn round_to_nearest(format: Format, model: Scalar, values: &[f32], divisors: &[f32]) -> Encoded {
+pub fn round_to_nearest(format: Format, model: Scalar, values: &[f32], divisors: &[f32]) -> Packed {
     let rounding = format.rounding(model);
     let spans = |rule: crate::UnitRule| values.chunks(rule.span).map(|span| rule.unit(amax(span))).collect();
     let units: Vec<_> = rounding.unit_rule().map(spans).unwrap_or_default();
@@ -75,7 +75,7 @@ pub fn round_to_nearest(format: Format, model: Scalar, values: &[f32], divisors:
         }
         None => encode_codes(format.element(), values, &scales, divisors),
     };
-    Encoded::new(format, model, codes, Scaling { scales: &scales, offsets: &offsets, units: &units, divisors })
+    Packed::encode(format, model, codes, Scaling { scales: &scales, offsets: &offsets, units: &units, divisors })
 }
 
 /// Rounds activations to NVFP4 as engines do: each block's scale is its largest magnitude over six, unsearched.

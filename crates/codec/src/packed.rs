@@ -1,6 +1,7 @@
 //! Codes in bytes: neighbours share a byte, the first in the low half.
 
 use crate::element::per_element;
+use crate::ggml::BlockType;
 use crate::simd::vectorized;
 use crate::{Element, Format, Scalar, Stored};
 
@@ -18,18 +19,32 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Rows of a type that has spans.
+    pub const fn of_spans(kind: BlockType, columns: usize) -> Self {
+        Self { element: Element::Spans(kind), scale: Scalar::F16, block: kind.block().0, columns }
+    }
+
     /// Bytes of codes in a row.
     pub const fn code_bytes(self) -> usize {
-        self.columns * self.element.bits() / 8
+        match self.element {
+            Element::Spans(kind) => kind.bytes(self.columns),
+            element => self.columns * element.bits() / 8,
+        }
     }
 
     /// Bytes of scales in a row.
     pub const fn scale_bytes(self) -> usize {
-        self.columns / self.block * self.scale.size()
+        match self.element {
+            Element::Spans(_) => 0,
+            _ => self.columns / self.block * self.scale.size(),
+        }
     }
 
     /// Fills `values` with whole rows, each weight being `element × (scale / divisor)`.
     pub fn decode(self, codes: &[u8], scales: &[u8], divisor: f32, values: &mut [f32]) {
+        if let Element::Spans(kind) = self.element {
+            return kind.decode_spans(codes, values);
+        }
         let scales = self.scale.to_vec(scales);
         assert!(codes.len() * 8 == values.len() * self.element.bits() && scales.len() * self.block == values.len());
         per_element!(self.element, ELEMENT => vectorized(

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use crate::ggml::BlockType;
-use crate::{Layout, Scalar};
+use crate::{Element, Layout, Scalar};
 
 /// A run of weights as a checkpoint holds them.
 #[derive(Clone, Copy)]
@@ -21,8 +20,6 @@ pub enum Stored<'a> {
         /// What every scale is divided by.
         divisor: f32,
     },
-    /// Whole rows as a GGUF file has them, of a type that [has spans](BlockType::has_spans).
-    Spans(BlockType, &'a [u8]),
 }
 
 impl Stored<'_> {
@@ -30,8 +27,7 @@ impl Stored<'_> {
     pub fn size(&self) -> usize {
         match self {
             Self::Plain(scalar, bytes) => bytes.len() / scalar.size(),
-            Self::Packed { layout, codes, .. } => codes.len() * 8 / layout.element.bits(),
-            Self::Spans(kind, bytes) => bytes.len() / kind.block().1 * kind.block().0,
+            Self::Packed { layout, codes, .. } => codes.len() / layout.code_bytes() * layout.columns,
         }
     }
 
@@ -46,7 +42,6 @@ impl Stored<'_> {
                 scales: &scales[span(layout.scale_bytes())],
                 divisor,
             },
-            Self::Spans(kind, bytes) => Self::Spans(kind, &bytes[span(kind.bytes(columns))]),
         }
     }
 
@@ -55,7 +50,6 @@ impl Stored<'_> {
         match *self {
             Self::Plain(scalar, bytes) => scalar.decode(bytes, values),
             Self::Packed { layout, codes, scales, divisor } => layout.decode(codes, scales, divisor, values),
-            Self::Spans(kind, bytes) => kind.decode_spans(bytes, values),
         }
     }
 
@@ -70,11 +64,12 @@ impl Stored<'_> {
     pub fn first_non_finite(&self) -> Option<usize> {
         match *self {
             Self::Plain(scalar, bytes) => scalar.first_non_finite(bytes),
-            Self::Spans(kind, bytes) => kind.first_non_finite_span(bytes),
             Self::Packed { divisor, .. } if !(divisor.is_normal() && divisor > 0.0) => Some(0),
+            Self::Packed { layout: Layout { element: Element::Spans(kind), .. }, codes, .. } => {
+                kind.first_non_finite_span(codes)
+            }
             Self::Packed { layout, codes, scales, .. } => {
-                let in_codes =
-                    || (layout.element == crate::Element::E4m3).then(|| Scalar::E4m3.first_non_finite(codes))?;
+                let in_codes = || (layout.element == Element::E4m3).then(|| Scalar::E4m3.first_non_finite(codes))?;
                 layout.scale.first_non_finite(scales).map(|block| block * layout.block).or_else(in_codes)
             }
         }

@@ -70,7 +70,7 @@ impl Scheme {
             (Element::E2m1, _) if self.is_nvfp4() => Format::Nvfp4,
             (Element::E2m1, _) => Format::Mxfp4,
             (Element::E4m3, _) => Format::Fp8,
-            (Element::Int8, _) => Format::Int8,
+            (Element::Int8 | Element::Spans(_), _) => Format::Int8,
             (Element::Int4, Grain::Group(32)) => Format::Int4G32,
             (Element::Int4, Grain::Group(64)) => Format::Int4G64,
             (Element::Int4, _) => Format::Int4G128,

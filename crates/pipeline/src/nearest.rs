@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use latentq_checkpoint::Matrix;
 use latentq_codec::simd::{amax, vectorized};
-use latentq_codec::{Encoded, Format, Scalar, Stored, round_to_nearest};
+use latentq_codec::{Format, Packed, Scalar, Stored, round_to_nearest};
 use latentq_model::Linear;
 use rayon::prelude::*;
 
@@ -32,7 +32,7 @@ fn row_amax(stored: Stored, columns: usize) -> Vec<f32> {
 }
 
 /// Rounds matrices that are fused, and so share a global scale.
-pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Vec<Encoded>> {
+pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Vec<Packed>> {
     let (stored, mut largest) = (parts.iter().map(Matrix::stored).collect::<Result<Vec<_>>>()?, Vec::new());
     for (part, stored) in parts.iter().zip(&stored) {
         match format.has_divisors() {
@@ -48,13 +48,15 @@ pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Ve
         let round_band = |rows: Range<usize>| {
             round_to_nearest(format, model, &stored.rows(rows.clone(), part.columns).to_vec(), &divisors[rows])
         };
-        Encoded::concat(&bands(part).map(round_band).collect::<Vec<_>>())
+        let bands: Vec<_> = bands(part).map(round_band).collect();
+        let join = |bytes: fn(&Packed) -> &[u8]| bands.iter().map(bytes).collect::<Vec<_>>().concat();
+        Packed { codes: join(|band| &band.codes), scales: join(|band| &band.scales), ..bands[0] }
     };
     Ok(parts.iter().zip(stored).map(round).collect())
 }
 
 /// The matrices of some experts, rounded, in order.
-pub fn round_experts(linear: &Linear, experts: &[usize], format: Format, model: Scalar) -> Result<Vec<Encoded>> {
+pub fn round_experts(linear: &Linear, experts: &[usize], format: Format, model: Scalar) -> Result<Vec<Packed>> {
     let groups: Vec<_> =
         experts.par_iter().map(|&expert| round_group(linear.parts_of(expert..expert + 1), format, model)).collect();
     Ok(groups.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())

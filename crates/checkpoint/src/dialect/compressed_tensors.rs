@@ -19,6 +19,7 @@ pub fn layout_specs(module: &str, rows: usize, layout: Layout) -> Vec<Spec> {
         Element::Int4 | Element::Int8 => {
             Spec::of_module(module, "weight_packed", Dtype::I32, &[rows, layout.code_bytes() / 4])
         }
+        Element::Spans(kind) => unreachable!("no folder is planned with {kind}"),
     };
     let mut specs = vec![
         codes,

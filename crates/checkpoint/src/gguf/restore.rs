@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use indexmap::IndexMap;
-use latentq_codec::Scalar;
 use latentq_codec::ggml::BlockType;
+use latentq_codec::{Layout, Scalar};
 use safetensors::Dtype;
 
 use super::{File, Function, Origin, SCALE};
@@ -54,7 +54,9 @@ impl Module {
         };
         let weights = match self.kind.scalar() {
             Some(scalar) => Weights::Plain(scalar, blocks),
-            None if self.kind.has_spans() => Weights::Spans(self.kind, blocks),
+            None if self.kind.has_spans() => {
+                Weights::Packed(Layout::of_spans(self.kind, columns), [blocks, Bytes::new()], 1.0)
+            }
             None => self.kind.unpack(&blocks, columns, self.divisor()?).into(),
         };
         if let Some(index) = weights.stored().first_non_finite() {

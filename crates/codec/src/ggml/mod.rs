@@ -144,7 +144,7 @@ impl BlockType {
         }
     }
 
-    /// What its rows unpack to, unless it is plain or [has spans](Self::has_spans).
+    /// How its codes and scales lie once they are apart, unless it is plain or [has spans](Self::has_spans).
     pub const fn layout(self, columns: usize) -> Option<Layout> {
         let (element, scale, block) = match self {
             Self::Q4_0 => (Element::Int4, Scalar::F16, 32),
@@ -182,7 +182,7 @@ impl BlockType {
             Some(own) if own.element.is_integer() => {
                 own.element == layout.element && layout.block.is_multiple_of(own.block)
             }
-            own => own == Some(layout),
+            own => own == Some(layout) || layout.element == Element::Spans(*known),
         })
     }
 
@@ -195,9 +195,9 @@ impl BlockType {
                 assert_eq!(self.scalar(), Some(scalar));
                 return (bytes.into(), true);
             }
-            Stored::Spans(kind, bytes) => {
+            Stored::Packed { layout: Layout { element: Element::Spans(kind), .. }, codes, .. } => {
                 assert_eq!(self, kind);
-                return (bytes.into(), true);
+                return (codes.into(), true);
             }
             Stored::Packed { layout, codes, scales, .. } => (layout, codes, scales),
         };
@@ -219,9 +219,12 @@ impl BlockType {
         (blocks.into(), is_exact)
     }
 
-    /// Rows of `columns` weights from the blocks of a type that has a layout.
+    /// Rows of `columns` weights from the blocks of a quantized type.
     pub fn unpack(self, blocks: &[u8], columns: usize, divisor: Option<f32>) -> Packed {
-        let layout = self.layout(columns).expect("a type with a layout");
+        if self.has_spans() {
+            return Packed::of_spans(self, blocks.to_vec(), columns);
+        }
+        let layout = self.layout(columns).expect("a quantized type");
         let [scales, codes] = match self {
             Self::Mxfp4 => separate::<1, 16>(blocks, pair_neighbours::<16>),
             Self::Nvfp4 => separate::<4, 32>(blocks, pair_neighbours::<8>),

@@ -1,4 +1,4 @@
-//! The types that no [`crate::Layout`] describes. A span is one of their blocks: smaller ones and the unit they share.
+//! The types whose codes are not kept apart from their scales. A span is one of their blocks: smaller ones and the unit they share.
 //!
 //! `formats/README.md` gives their bytes.
 
@@ -130,7 +130,7 @@ fn encode_q6_k(unit: f32, scales: &[f32], integers: &[u8], span: &mut [u8]) {
 }
 
 impl BlockType {
-    /// Whether its weights are held as [`crate::Stored::Spans`].
+    /// Whether its weights are held as [`crate::Element::Spans`].
     pub const fn has_spans(self) -> bool {
         matches!(self, Self::Q4_K | Self::Q6_K | Self::Iq4_Nl | Self::Iq4_Xs)
     }

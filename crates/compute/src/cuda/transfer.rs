@@ -130,7 +130,6 @@ impl Gpu {
         let describe = pieces.iter().map(|piece| {
             let (scalar, scalars, codes, element, block, divisor) = match *piece {
                 Stored::Plain(scalar, bytes) => (scalar, bytes, &[][..], Element::Int8, 0, 1.0),
-                Stored::Spans(_, bytes) => (Scalar::F16, &[][..], bytes, Element::Int8, 0, 1.0),
                 Stored::Packed { layout, codes, scales, divisor } => {
                     (layout.scale, scales, codes, layout.element, layout.block as u32, divisor)
                 }
@@ -146,7 +145,7 @@ impl Gpu {
                 scalar: scalar as u32,
                 block,
                 divisor,
-                spans: if let Stored::Spans(kind, _) = *piece { kind as u32 } else { 0 },
+                spans: if let Element::Spans(kind) = element { kind as u32 } else { 0 },
             })
         });
         let table = self.upload(&describe.collect::<Vec<_>>())?;

@@ -1,7 +1,7 @@
 use anyhow::{Result, ensure};
 use latentq_codec::simd::amax;
 use latentq_codec::{
-    Encoded, Format, Packed, Scalar, Scaling, Stored, encode_codes, nearest_scales, round_activations, round_to_nearest,
+    Format, Packed, Scalar, Scaling, Stored, encode_codes, nearest_scales, round_activations, round_to_nearest,
 };
 use latentq_compute::{Cholesky, Panel, Product, Refinement};
 
@@ -124,7 +124,7 @@ pub fn panels(bench: &Bench) -> Result<()> {
             );
             let codes = device.pack(format.element(), shifted.view(), on_device.view(), &divisors)?;
             let scaling = Scaling { scales: &scales, offsets: &offsets, units: &units, divisors: &divisors };
-            let stored = Encoded::new(format, Scalar::Bf16, codes, scaling).stored().to_vec();
+            let stored = Packed::encode(format, Scalar::Bf16, codes, scaling).stored().to_vec();
             ensure!(stored == *values, "{format}: not what would be stored");
         }
 

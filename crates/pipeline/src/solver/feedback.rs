@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use latentq_codec::{Encoded, Format, Rounding, Scalar, Scaling};
+use latentq_codec::{Format, Packed, Rounding, Scalar, Scaling};
 use latentq_compute::{Cholesky, Device, Gather, Panel, Product, Reduction, Refinement, Tensor, View};
 use rayon::prelude::*;
 
@@ -247,7 +247,7 @@ impl Solution {
     }
 
     /// Cuts all rows into stored matrices with the given numbers of rows.
-    pub fn pack(&self, device: &Device, rows: impl Iterator<Item = usize>) -> Result<Vec<Encoded>> {
+    pub fn pack(&self, device: &Device, rows: impl Iterator<Item = usize>) -> Result<Vec<Packed>> {
         let shifted = self.shifted(device)?;
         let values = shifted.as_ref().unwrap_or(&self.values).view();
         let codes = device.pack(self.format.element(), values, self.scales.view(), &self.divisors)?;
@@ -258,7 +258,7 @@ impl Solution {
         let matrices: Vec<_> = rows.scan(0, |end, rows| Some(std::mem::replace(end, *end + rows)..*end)).collect();
         let pack = |rows: Range<usize>| {
             let codes = codes[rows.start * row_bytes..rows.end * row_bytes].to_vec();
-            Encoded::new(self.format, self.model, codes, scaling.rows(rows))
+            Packed::encode(self.format, self.model, codes, scaling.rows(rows))
         };
         Ok(matrices.into_par_iter().map(pack).collect())
     }

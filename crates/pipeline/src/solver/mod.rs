@@ -9,7 +9,7 @@ mod recast;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use latentq_codec::{Encoded, Format, Scalar};
+use latentq_codec::{Format, Packed, Scalar};
 use latentq_compute::Device;
 use latentq_model::{Body, Id, Linear, Model, Role, Unit};
 use rayon::prelude::*;
@@ -29,7 +29,7 @@ use crate::plan::UnitFormat;
 pub struct Solved {
     pub experts: Vec<usize>,
     /// For each of the unit's projections, the matrices of those experts.
-    pub linears: Vec<Vec<Encoded>>,
+    pub linears: Vec<Vec<Packed>>,
     /// Matrices that fell back to a plain scale search.
     pub failures: usize,
     /// The largest input of a bank's down matrices, if that was asked for.

@@ -2,13 +2,13 @@
 
 use latentq_checkpoint::gguf::SCALE;
 use latentq_checkpoint::{Dtype, Matrix, Spec, Tensor, input_scale_tensor, packed_tensors};
-use latentq_codec::Encoded;
+use latentq_codec::Packed;
 use latentq_codec::ggml::BlockType;
 
 /// Something that was found for one of the source's matrices.
 pub enum Piece<'a> {
     /// Its rounded weights.
-    Weights(&'a Matrix, Encoded),
+    Weights(&'a Matrix, Packed),
     /// NVFP4's global scale for its inputs.
     InputScale(&'a Matrix, f32),
 }
@@ -17,8 +17,7 @@ impl Piece<'_> {
     /// The tensors that hold it in a packed folder.
     pub fn into_packed_tensors(self) -> Vec<Tensor> {
         match self {
-            Self::Weights(matrix, Encoded::Packed(packed)) => packed_tensors(&matrix.module, packed),
-            Self::Weights(_, Encoded::Spans(kind, _)) => unreachable!("no folder is planned with {kind}"),
+            Self::Weights(matrix, packed) => packed_tensors(&matrix.module, packed),
             Self::InputScale(matrix, divisor) => vec![input_scale_tensor(&matrix.module, divisor)],
         }
     }
@@ -28,8 +27,7 @@ impl Piece<'_> {
         let tensor =
             |name, bytes: Vec<u8>| Tensor::new(Spec { name, dtype: Dtype::U8, shape: vec![bytes.len()] }, bytes);
         match self {
-            Self::Weights(matrix, Encoded::Spans(_, bytes)) => vec![tensor(matrix.module.clone(), bytes)],
-            Self::Weights(Matrix { module, .. }, Encoded::Packed(packed)) => {
+            Self::Weights(Matrix { module, .. }, packed) => {
                 let kind = BlockType::of_layout(packed.layout).expect("a format that GGUF has");
                 let multiplier = packed
                     .divisor

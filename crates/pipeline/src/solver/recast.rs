@@ -3,7 +3,7 @@
 use anyhow::Result;
 use latentq_checkpoint::{Matrix, Weights};
 use latentq_codec::recast::mxfp4_to_nvfp4;
-use latentq_codec::{Encoded, Format};
+use latentq_codec::{Format, Packed};
 use latentq_model::{Linear, Unit};
 
 use crate::plan::UnitFormat;
@@ -15,13 +15,13 @@ pub fn is_recast(unit: &Unit, format: UnitFormat) -> bool {
 }
 
 /// For each of such a unit's projections, the matrices of some experts.
-pub fn recast(unit: &Unit, experts: &[usize]) -> Result<Vec<Vec<Encoded>>> {
+pub fn recast(unit: &Unit, experts: &[usize]) -> Result<Vec<Vec<Packed>>> {
     let of_linear = |linear: &Linear| {
         let mut matrices = Vec::new();
         for &expert in experts {
             let fused = linear.parts_of(expert..expert + 1).iter().map(Matrix::weights).collect::<Result<Vec<_>>>()?;
             let (packed, _) = mxfp4_to_nvfp4(&fused.iter().map(Weights::stored).collect::<Vec<_>>());
-            matrices.extend(packed.into_iter().map(Encoded::Packed));
+            matrices.extend(packed);
         }
         Ok(matrices)
     };
