@@ -91,15 +91,22 @@ fn caches_change_nothing(name: &str, device: &str) {
         );
     }
 
-    // Rounding may change a close choice of experts, so a few rows may be far off.
-    let fast = Decoder::new(&model, device.at(Precision::Fast)).unwrap();
-    let mut cache = Cache::default();
-    let parts = [&tokens[..70], &tokens[70..140]].into_iter().chain(tokens[140..].chunks(1));
-    let found: Vec<_> = parts.flat_map(|part| fast.logits(part, &mut cache).unwrap()).collect();
-    let is_near = |(found, expected): (&[f32], &[f32])| distance(found, expected, width) < 0.05;
-    let near: Vec<_> = found.chunks(width).zip(expected.chunks(width)).map(is_near).collect();
-    for part in [&near[..70], &near[70..140], &near[140..]] {
-        assert!(2 * part.iter().filter(|&&is_near| is_near).count() > part.len(), "fast logits are far off: {near:?}");
+    // A KL goes with the square of a distance. Rounding may change a close choice of experts, so medians are compared.
+    let median_distance = |found: &[f32], first: usize| {
+        let rows = found.chunks(width).zip(expected[first * width..].chunks(width));
+        let mut distances: Vec<_> = rows.map(|(found, expected)| distance(found, expected, width)).collect();
+        distances.sort_by(f32::total_cmp);
+        distances[distances.len() / 2]
+    };
+    let source = Decoder::new(Model::open(&scratch.path("model")).unwrap(), device.clone()).unwrap();
+    let of_weights = median_distance(&source.logits(&tokens, &mut Cache::default()).unwrap(), 0);
+    let (mut fast, mut cache) = (Decoder::new(&model, device.at(Precision::Fast)).unwrap(), Cache::default());
+    for (part, chunk) in [(0..70, 70), (70..135, 65), (135..150, 1)] {
+        fast.chunk = chunk;
+        let share = (median_distance(&fast.logits(&tokens[part.clone()], &mut cache).unwrap(), part.start)
+            / of_weights)
+            .powi(2);
+        assert!(share < 0.05, "fast kernels add {share} of the weights' error at {part:?}");
     }
 }
 

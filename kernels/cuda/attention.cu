@@ -12,8 +12,8 @@ KERNEL __launch_bounds__(32 * WARPS) attend(View out, Attention all) {
     const auto key_tile = [&](int first) { return (u32)__cvta_generic_to_shared(shared) + first / KEYS % 2 * 2 * KEYS * (KEY_STRIDE + VALUE_STRIDE); };
     const auto value_tile = [&](int first) { return key_tile(first) + 2 * KEYS * KEY_STRIDE; };
     const auto fetch_tiles = [&](int first) {
-        fetch<KEYS, KEY_WIDTH>(task.keys, first, [&](int row, int piece) { return key_tile(first) + 2 * row * KEY_STRIDE + 16 * piece; });
-        fetch<KEYS, VALUE_WIDTH>(task.values, first, [&](int row, int piece) { return value_tile(first) + 2 * row * VALUE_STRIDE + 16 * piece; });
+        fetch<KEYS, KEY_WIDTH, 2 * KEY_STRIDE, 256>(task.keys, first, key_tile(first) + 2 * own_row() * KEY_STRIDE + 16 * own_piece());
+        fetch<KEYS, VALUE_WIDTH, 2 * VALUE_STRIDE, 256>(task.values, first, value_tile(first) + 2 * own_row() * VALUE_STRIDE + 16 * own_piece());
     };
     fetch_tiles(0);
 

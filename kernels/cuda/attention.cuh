@@ -13,10 +13,9 @@ struct Attention {
 // The rows of one head of one sequence. Those past `last` repeat it, and are masked out later.
 struct Rows {
     const u16* data;
-    i64 stride;
-    int last;
+    int stride, last;
 
-    INLINE const u16* operator[](int index) const { return data + min(index, last) * stride; }
+    INLINE const u16* operator[](int index) const { return data + (i64)min(index, last) * stride; }
 };
 
 // A block's share of the work, and a thread's running softmax over two queries.
@@ -31,9 +30,9 @@ struct Task {
         // The longest rows go first, so that the last blocks to finish are short.
         first = (gridDim.y - 1 - blockIdx.y) * QUERIES, position = first + 16 * threadIdx.y + threadIdx.x / 4;
         const int last = min(all.length, first + QUERIES) - 1, key_head = head / (heads / all.keys.shape[1]);
-        queries = {(const u16*)all.queries.row(start, head), all.queries.strides[0], last};
-        keys = {(const u16*)all.keys.row(start, key_head), all.keys.strides[0], past + last};
-        values = {(const u16*)all.values.row(start, key_head), all.values.strides[0], past + last};
+        queries = {(const u16*)all.queries.row(start, head), (int)all.queries.strides[0], last};
+        keys = {(const u16*)all.keys.row(start, key_head), (int)all.keys.strides[0], past + last};
+        values = {(const u16*)all.values.row(start, key_head), (int)all.values.strides[0], past + last};
     }
 
     static INLINE float power_of_two(float exponent) {
@@ -78,11 +77,18 @@ struct Task {
     }
 };
 
-// Starts copying COUNT rows from `first` into shared memory, each sixteen bytes to where `place` says.
-template <int COUNT, int WIDTH, typename Place>
-INLINE void fetch(const Rows& rows, int first, Place place) {
-    EACH(turn, (COUNT * WIDTH / 8 + 32 * WARPS - 1) / (32 * WARPS)) {
-        const u32 at = (turn * WARPS + threadIdx.y) * 32 + threadIdx.x, row = at / (WIDTH / 8), piece = at % (WIDTH / 8);
-        if (COUNT * WIDTH / 8 % (32 * WARPS) == 0 || row < COUNT) copy_async(place(row, piece), rows[first + row] + 8 * piece);
+// Threads copy sixteen rows at a time, and sixteen pieces of sixteen bytes from each.
+INLINE u32 own_row() { return threadIdx.y * 2 + threadIdx.x / 16; }
+INLINE u32 own_piece() { return threadIdx.x % 16; }
+
+// Starts copying COUNT rows from `first` to shared memory. This thread's first piece goes to `place`, rows lie ROW bytes
+// apart there, and runs of sixteen pieces RUN bytes.
+template <int COUNT, int WIDTH, int ROW, int RUN>
+INLINE void fetch(const Rows& rows, int first, u32 place) {
+    EACH(pass, COUNT / 16) {
+        const u16* source = rows[first + own_row() + 16 * pass] + 8 * own_piece();
+        EACH(run, (WIDTH + 127) / 128) if (128 * run + 128 <= WIDTH || 128 * run + 8 * own_piece() < WIDTH) {
+            copy_async(place + 16 * pass * ROW + run * RUN, source + 128 * run);
+        }
     }
 }

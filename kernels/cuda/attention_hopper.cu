@@ -8,22 +8,24 @@
 // A tile is slabs of 64 columns, whose rows of 128 bytes are swizzled as the tensor cores expect.
 template <int COUNT, int WIDTH>
 INLINE void fetch_slabs(u32 tile, const Rows& rows, int first) {
-    fetch<COUNT, WIDTH>(rows, first, [&](u32 row, u32 piece) { return tile + (piece / 8 * COUNT + row) * 128 + (piece ^ row) % 8 * 16; });
+    const u32 row = own_row(), piece = own_piece();
+    fetch<COUNT, WIDTH, 128, 256 * COUNT>(rows, first, tile + (piece / 8 * COUNT + row) * 128 + (piece ^ row) % 8 * 16);
 }
 
-INLINE i64 describe(u32 address) { return 0x4000004000010000 | address >> 4; }
+// An operand `offset` bytes into a tile, with that swizzle and 1024 bytes between groups of eight rows.
+INLINE i64 describe(u32 tile, u32 offset) { return 0x4000004000000000 | ((tile >> 4 | 0x10000) + offset / 16); }
 
-INLINE void multiply_keys(Four* scores, u32 queries, u32 keys, int accumulate) {
+INLINE void multiply_keys(Four* scores, i64 queries, i64 keys, int accumulate) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %42, 0;"
                  "wgmma.mma_async.sync.aligned.m64n80k16.f32.bf16.bf16 {" FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39}, %40, %41, p, 1, 1, 0, 0; }"
                  : EIGHT_FOURS(scores), FOUR(scores[8]), FOUR(scores[9])
-                 : "l"(describe(queries)), "l"(describe(keys)), "r"(accumulate));
+                 : "l"(queries), "l"(keys), "r"(accumulate));
 }
 
-INLINE void multiply_values(Four* sums, const u32* odds, u32 values) {
+INLINE void multiply_values(Four* sums, const u32* odds, i64 values) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
                  : EIGHT_FOURS(sums)
-                 : "r"(odds[0]), "r"(odds[1]), "r"(odds[2]), "r"(odds[3]), "l"(describe(values)));
+                 : "r"(odds[0]), "r"(odds[1]), "r"(odds[2]), "r"(odds[3]), "l"(values));
 }
 
 // Keeps the compiler from moving uses of registers across the products that own them.
@@ -53,11 +55,11 @@ KERNEL __launch_bounds__(32 * WARPS, 1) attend(View out, Attention all) {
         pin<VALUE_WIDTH / 8>(sums);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         if (has_keys) EACH(step, KEY_WIDTH / 16) {
-            const u32 own = queries + (step / 4 * QUERIES + group * 64) * 128;
-            multiply_keys(scores, own + step % 4 * 32, keys(turn) + step / 4 * KEYS * 128 + step % 4 * 32, step > 0);
+            const auto offset = [&](int rows) { return step / 4 * rows * 128 + step % 4 * 32; };
+            multiply_keys(scores, describe(queries + group * 64 * 128, offset(QUERIES)), describe(keys(turn), offset(KEYS)), step > 0);
         }
         if (has_values) EACH(step, KEYS / 16) EACH(slab, VALUE_WIDTH / 64) {
-            multiply_values(sums + 8 * slab, odds[step], values(turn - 1) + (slab * KEYS + step * 16) * 128);
+            multiply_values(sums + 8 * slab, odds[step], describe(values(turn - 1), (slab * KEYS + step * 16) * 128));
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
         if (group == 0 && has_keys) fetch_after(turn);

@@ -62,6 +62,18 @@ struct View {
         return values;
     }
 
+    // Several loads, of which the last has the highest column. Choosing their kind once lets them all be in flight.
+    template <int COUNT, typename Start, typename Column>
+    INLINE void load_all(Four* out, Start start, Column column) const {
+        if (!vector || column(COUNT - 1) + 4 > shape[2]) {
+            EACH(at, COUNT) out[at] = load(start(at), column(at));
+        } else if (narrow) {
+            EACH(at, COUNT) out[at] = from_bf16_pairs(*(const uint2*)((const u16*)start(at) + column(at)));
+        } else {
+            EACH(at, COUNT) out[at] = *(const Four*)(start(at) + column(at));
+        }
+    }
+
     INLINE void store(float* start, int column, Four values) const {
         if (!vector || column + 4 > shape[2]) {
             EACH_OF_FOUR if (column + i < shape[2]) set(start, column + i, values.at[i]);

@@ -10,15 +10,17 @@ KERNEL __launch_bounds__(256) attend_spans(View parts, View queries, BATCH all_k
     const int first = blockIdx.x * span, count = min(span, keys.shape[0] - first), key_head = head / (heads / keys.shape[1]);
     if (head >= heads || count <= 0) return;
     float *odds = all_odds[threadIdx.y], top = -INFINITE, total = 0.0f;
+    Four rows[8];
+    const auto load = [&](const View& view, int start, int column) {
+        view.load_all<8>(rows, [&](int at) { return view.row(first + min(start + at, count - 1), key_head); }, [&](int) { return column; });
+    };
 
     for (int start = 0; start < count; start += 8) {
         float sums[8] = {};
         for (int column = 4 * lane; column < keys.shape[2]; column += 128) {
             const Four query = queries.load(queries.row(sequence, head), column);
-            EACH(at, 8) {
-                const Four key = keys.load(keys.row(first + min(start + at, count - 1), key_head), column);
-                EACH_OF_FOUR sums[at] = fmaf(query.at[i], key.at[i], sums[at]);
-            }
+            load(keys, start, column);
+            EACH(at, 8) EACH_OF_FOUR sums[at] = fmaf(query.at[i], rows[at].at[i], sums[at]);
         }
         EACH(at, 8) top = fmaxf(top, odds[start + at] = warp_sum(sums[at]) * scale);
     }
@@ -30,10 +32,9 @@ KERNEL __launch_bounds__(256) attend_spans(View parts, View queries, BATCH all_k
     float* out = parts.row(sequence * heads + head, blockIdx.x);
     for (int column = 4 * lane; column < values.shape[2]; column += 128) {
         Four sum = {};
-#pragma unroll 8
-        for (int at = 0; at < count; at++) {
-            const Four value = values.load(values.row(first + at, key_head), column);
-            EACH_OF_FOUR sum.at[i] = fmaf(odds[at], value.at[i], sum.at[i]);
+        for (int start = 0; start < count; start += 8) {
+            load(values, start, column);
+            EACH(at, 8) if (start + at < count) EACH_OF_FOUR sum.at[i] = fmaf(odds[start + at], rows[at].at[i], sum.at[i]);
         }
         *(Four*)(out + column) = sum;
     }

@@ -93,11 +93,17 @@ KERNEL __launch_bounds__(SORTERS) place_routes(u32* sources, u32* picks, const u
 KERNEL combine(View out, View x, Routes routes, const float* weights, const u32* picks) {
     TAKE_FOUR(out);
     Four sum = {};
-#pragma unroll 4
-    for (int at = row * routes.per_token; at < (row + 1) * routes.per_token; at++) {
-        if (routes.matrix(at) >= routes.matrices) continue;
-        const Four values = x.load(x.row(0, picks ? picks[at] : at), column);
-        EACH_OF_FOUR sum.at[i] = fmaf(values.at[i], weights[at], sum.at[i]);
+    for (int first = row * routes.per_token, end = first + routes.per_token; first < end; first += 4) {
+        // A route that is not taken reads row 0, which may hold anything.
+        bool is_taken[4];
+        int rows[4];
+        EACH(at, 4) {
+            const int route = min(first + at, end - 1), pick = picks ? picks[route] : route;
+            is_taken[at] = first + at < end && routes.matrix(route) < routes.matrices, rows[at] = is_taken[at] ? pick : 0;
+        }
+        Four values[4];
+        x.load_all<4>(values, [&](int at) { return x.row(0, rows[at]); }, [&](int) { return column; });
+        EACH(at, 4) if (is_taken[at]) EACH_OF_FOUR sum.at[i] = fmaf(values[at].at[i], weights[first + at], sum.at[i]);
     }
     out.store(out.row(matrix, row), column, sum);
 }

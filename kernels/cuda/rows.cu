@@ -17,16 +17,29 @@ INLINE float inverse_rms(const View& x, const float* row, float epsilon) {
     return 1.0f / sqrtf(dot(x, row, x, row) / x.shape[2] + epsilon);
 }
 
+// A row has a thread for every sixteen values, up to a warp. A thread keeps its first sixteen values in registers.
 KERNEL normalize(View out, View x, View weight, float epsilon) {
-    TAKE_ROW(x);
-    const float *values = x.line(line), *weights = weight.line(line), factor = inverse_rms(x, values, epsilon);
-    float* results = out.line(line);
-#pragma unroll 4
-    EACH_FOUR_COLUMNS {
-        Four value = x.load(values, column);
-        const Four scale = weight.load(weights, column);
-        EACH_OF_FOUR value.at[i] = value.at[i] * factor * scale.at[i];
-        out.store(results, column, value);
+    const u32 line = min(blockIdx.x * blockDim.y + threadIdx.y, x.lines() - 1);
+    const int width = x.shape[2], step = 4 * blockDim.x, matrix = line / x.shape[1], row = line % x.shape[1];
+    const auto load = [&](const View& view, Four* fours, int first) {
+        view.load_all<4>(fours, [&](int) { return view.row(matrix, row); }, [&](int at) { return first + at * step; });
+    };
+    Four values[4], gains[4];
+    float sum = 0.0f;
+    for (int first = 4 * threadIdx.x + (width - 1) / (4 * step) * 4 * step; first >= 0; first -= 4 * step) {
+        load(x, values, first);
+        EACH(at, 4) EACH_OF_FOUR sum = fmaf(values[at].at[i], values[at].at[i], sum);
+    }
+    for (int other = blockDim.x / 2; other; other /= 2) sum += __shfl_xor_sync(~0u, sum, other);
+    const float factor = 1.0f / sqrtf(sum / width + epsilon);
+    if (line != blockIdx.x * blockDim.y + threadIdx.y) return;
+    for (int first = 4 * threadIdx.x; first < width; first += 4 * step) {
+        if (first >= step) load(x, values, first);
+        load(weight, gains, first);
+        EACH(at, 4) {
+            EACH_OF_FOUR values[at].at[i] = values[at].at[i] * factor * gains[at].at[i];
+            out.store(out.row(matrix, row), first + at * step, values[at]);
+        }
     }
 }
 

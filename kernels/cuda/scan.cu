@@ -170,27 +170,35 @@ INLINE void multiply(Four* sums, const Four* a, const Tile b) {
 #endif
 }
 
+#define LOADERS 2
+
 // A block takes one head of one sequence through the chunks, of which STAGES fit in shared memory.
-// A warp keeps the transposed state of 16 value columns in its registers.
-KERNEL __launch_bounds__(256) run_chunks(View out, View states, u8* chunks, Scan scan) {
+// A warp keeps the transposed state of 16 value columns in its registers, and the last warps only fetch.
+KERNEL __launch_bounds__(32 * (8 + LOADERS)) run_chunks(View out, View states, u8* chunks, Scan scan) {
     extern __shared__ Four shared[];
-    const int parts = (scan.value_tiles() + blockDim.y - 1) / blockDim.y, line = blockIdx.x / parts;
-    const int sequence = line / scan.heads(), head = line % scan.heads(), lane = threadIdx.x;
-    const int key_width = scan.keys.shape[2], value_width = scan.values.shape[2], value_tile = blockIdx.x % parts * blockDim.y + threadIdx.y;
-    const int stage_bytes = sizeof(Chunk) + blockDim.y * 32 * sizeof(Tile);
-    const auto stage_of = [&](int chunk) { return (Chunk*)((u8*)shared + chunk % STAGES * stage_bytes); };
-    const auto fetch = [&](int chunk) {
-        if (chunk < scan.chunks) {
-            Chunk* source = chunk_at(chunks, scan, sequence, head, chunk);
-            const u32 stage = __cvta_generic_to_shared(stage_of(chunk));
-#pragma unroll 4
-            for (int at = 16 * (threadIdx.y * 32 + lane); at < sizeof(Chunk); at += 16 * 32 * blockDim.y) copy_async(stage + at, (u8*)source + at);
-            const u8* values = (u8*)(source->values(min(value_tile, scan.value_tiles() - 1)) + lane);
-            EACH(at, sizeof(Tile) / 16) copy_async(stage + sizeof(Chunk) + (threadIdx.y * 32 + lane) * sizeof(Tile) + 16 * at, values + 16 * at);
+    const int warps = blockDim.y - LOADERS, parts = (scan.value_tiles() + warps - 1) / warps, line = blockIdx.x / parts;
+    const int sequence = line / scan.heads(), head = line % scan.heads(), lane = threadIdx.x, first_tile = blockIdx.x % parts * warps;
+    const int key_width = scan.keys.shape[2], value_width = scan.values.shape[2], value_tile = first_tile + threadIdx.y;
+    const auto stage_of = [&](u32 chunk) { return (Chunk*)((u8*)shared + chunk % STAGES * (sizeof(Chunk) + warps * 32 * sizeof(Tile))); };
+    const auto meet = [] { asm volatile("barrier.sync 0;" ::: "memory"); };
+    if (threadIdx.y >= warps) {
+        const int own = 16 * ((threadIdx.y - warps) * 32 + lane), step = 16 * 32 * LOADERS;
+        const int value_bytes = min(warps, scan.value_tiles() - first_tile) * 32 * sizeof(Tile);
+        for (int chunk = 0; chunk < scan.chunks + STAGES - 1; chunk++) {
+            if (chunk >= STAGES - 1) {
+                asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+                meet();
+            }
+            if (chunk < scan.chunks) {
+                Chunk* source = chunk_at(chunks, scan, sequence, head, chunk);
+                const u32 stage = __cvta_generic_to_shared(stage_of(chunk));
+                EACH(turn, (sizeof(Chunk) + step - 1) / step) if (const int at = own + turn * step; at < sizeof(Chunk)) copy_async(stage + at, (u8*)source + at);
+                for (int at = own; at < value_bytes; at += step) copy_async(stage + sizeof(Chunk) + at, (u8*)source->values(first_tile) + at);
+            }
+            asm volatile("cp.async.commit_group;");
         }
-        asm volatile("cp.async.commit_group;");
-    };
-    EACH(chunk, STAGES - 1) fetch(chunk);
+        return;
+    }
 
     const auto value_of = [&](int i) { return value_tile * 16 + lane / 4 + i / 2 * 8; };
     const auto place_of = [&](int eighth, int i) { return eighth * 8 + lane % 4 * 2 + i % 2; };
@@ -198,10 +206,11 @@ KERNEL __launch_bounds__(256) run_chunks(View out, View states, u8* chunks, Scan
     Four state[2 * KEY_TILES] = {};
     EACH_OF_STATE state[eighth].at[i] = states.row(line, place_of(eighth, i))[value_of(i)];
 
-    for (int index = 0; index < scan.chunks; index++) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        __syncthreads();
-        fetch(index + STAGES - 1);
+    // Results are dense, so one pointer that moves on serves all of this thread's.
+    const int shift = 2 - out.narrow, token_bytes = out.strides[0] << shift;
+    u8* own = (u8*)out.row(sequence * scan.length + scan.start + place_of(0, 0), head) + (value_of(0) << shift);
+    for (int index = 0; index < scan.chunks; index++, own += CHUNK * token_bytes) {
+        meet();
         Chunk& chunk = *stage_of(index);
         const Tile values = chunk.values(threadIdx.y)[lane];
         Four written[2], results[2] = {};
@@ -222,9 +231,13 @@ KERNEL __launch_bounds__(256) run_chunks(View out, View states, u8* chunks, Scan
             EACH(half, 2) EACH_OF_FOUR state[2 * tile + half].at[i] *= chunk.totals[place_of(2 * tile + half, i)];
             multiply(state + 2 * tile, written, chunk.faded[tile][lane]);
         }
-        const int position = scan.start + index * CHUNK;
-        EACH(half, 2) EACH_OF_FOUR if (position + place_of(half, i) < scan.length && value_of(i) < value_width) {
-            out.set(out.row(sequence * scan.length + position + place_of(half, i), head), value_of(i), results[half].at[i]);
+        const int count = scan.length - scan.start - index * CHUNK;
+#define EACH_RESULT EACH(half, 2) EACH_OF_FOUR if (place_of(half, i) < count && value_of(i) < value_width)
+#define RESULT(type) ((type*)(own + (half * 8 + i % 2) * token_bytes))[i / 2 * 8]
+        if (out.narrow) {
+            EACH_RESULT RESULT(u16) = to_bf16_pair(results[half].at[i], 0.0f);
+        } else {
+            EACH_RESULT RESULT(float) = results[half].at[i];
         }
     }
     EACH_OF_STATE states.row(line, place_of(eighth, i))[value_of(i)] = state[eighth].at[i];
@@ -232,7 +245,7 @@ KERNEL __launch_bounds__(256) run_chunks(View out, View states, u8* chunks, Scan
 
 // One token of each sequence. A block takes 32 value columns of one head, and a warp every eighth row of them.
 KERNEL __launch_bounds__(256) step(View out, BATCH states, Scan scan) {
-    __shared__ float parts[2][8][32];
+    __shared__ float parts[2][8][32], keys[KEY_WIDTH], queries[KEY_WIDTH], decays[KEY_WIDTH];
     const int sequence = blockIdx.y / scan.heads(), head = blockIdx.y % scan.heads(), key_width = scan.keys.shape[2];
     const int column = blockIdx.x * 32 + threadIdx.x, is_there = column < scan.values.shape[2];
     const View own = states[sequence];
@@ -243,20 +256,22 @@ KERNEL __launch_bounds__(256) step(View out, BATCH states, Scan scan) {
         EACH(warp, 8) sum += parts[turn][warp][threadIdx.x];
         return sum;
     };
-    float state[KEY_WIDTH / 8] = {}, keys[KEY_WIDTH / 8] = {}, queries[KEY_WIDTH / 8] = {}, held = 0.0f, result = 0.0f;
+    float state[KEY_WIDTH / 8] = {}, held = 0.0f, result = 0.0f, *first = own.row(head, threadIdx.y) + column;
+    const int stride = 8 * own.strides[1];
 #define EACH_OWN_ROW EACH(at, KEY_WIDTH / 8) if (const int row = at * 8 + threadIdx.y; row < key_width && is_there)
-    EACH_OWN_ROW state[at] = own.row(head, row)[column];
-    EACH_OWN_ROW {
-        keys[at] = scan.keys.get(scan.keys.row(sequence, scan.key_head(head)), row);
-        queries[at] = scan.queries.get(scan.queries.row(sequence, scan.key_head(head)), row);
-        state[at] *= decay_of(scan.log_decay.get(scan.log_decay.row(sequence, head), scan.log_decay.shape[2] > 1 ? row : 0));
-        held = fmaf(state[at], keys[at], held);
+    EACH_OWN_ROW state[at] = first[at * stride];
+    if (const int row = threadIdx.y * 32 + threadIdx.x; row < key_width) {
+        keys[row] = scan.keys.get(scan.keys.row(sequence, scan.key_head(head)), row);
+        queries[row] = scan.queries.get(scan.queries.row(sequence, scan.key_head(head)), row);
+        decays[row] = decay_of(scan.log_decay.get(scan.log_decay.row(sequence, head), scan.log_decay.shape[2] > 1 ? row : 0));
     }
+    __syncthreads();
+    EACH_OWN_ROW state[at] *= decays[row], held = fmaf(state[at], keys[row], held);
     float written = is_there ? scan.values.get(scan.values.row(sequence, head), column) : 0.0f;
     if (scan.strength.data) written = scan.strength.get(scan.strength.row(sequence, head), 0) * (written - total(0, held));
     EACH_OWN_ROW {
-        own.row(head, row)[column] = state[at] = fmaf(keys[at], written, state[at]);
-        result = fmaf(state[at], queries[at], result);
+        first[at * stride] = state[at] = fmaf(keys[row], written, state[at]);
+        result = fmaf(state[at], queries[row], result);
     }
     result = total(1, result);
     if (threadIdx.y == 0 && is_there) out.set(out.row(sequence, head), column, result);

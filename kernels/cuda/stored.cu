@@ -104,9 +104,21 @@ INLINE u32 fma_bf16(u32 a, u32 b, u32 c) {
 // E2M1's bits in BF16's places are 2⁻¹²⁶ of its value. The scale makes up for most of that, and the sum for the rest.
 constexpr float SCALE_LIFT = CODE == E2M1_CODES ? 0x1p100f : 1.0f, SUM_LIFT = CODE == E2M1_CODES ? 0x1p26f : 1.0f;
 
+// The scale of sixteen bytes of codes. For 4-bit codes it is a pair of BF16, one for each half of them.
+INLINE u32 read_scales(const u8* scales, int block) {
+    if (BITS == 4 && IS_FINE && SCALAR == E4M3) {
+        const u32 codes = __byte_perm(((const u16*)scales)[block / 2], 0, 0x4140), zero = 0x80008000;
+        const u32 values = fma_bf16(codes << 4 & 0x07f007f0 | codes << 8 & zero, to_bf16_pair(0x1p120f, 0x1p120f), zero);
+        return CODE == E2M1_CODES ? fma_bf16(values, to_bf16_pair(SCALE_LIFT, SCALE_LIFT), zero) : values;
+    }
+    const float first = read_scalar(SCALAR, scales, block), second = read_scalar(SCALAR, scales, block + IS_FINE);
+    return BITS == 4 ? to_bf16_pair(SCALE_LIFT * first, SCALE_LIFT * second) : __float_as_uint(first);
+}
+
 // Eight of the weights in sixteen bytes, as pairs of BF16.
-INLINE void unpack(const uint4& bytes, int eighth, float scale, u32* pairs) {
-    const u32 words[4] = {bytes.x, bytes.y, bytes.z, bytes.w}, both = to_bf16_pair(scale, scale);
+INLINE void unpack(const uint4& bytes, int eighth, u32 scales, u32* pairs) {
+    const u32 words[4] = {bytes.x, bytes.y, bytes.z, bytes.w}, both = IS_FINE ? __byte_perm(scales, 0, eighth < 2 ? 0x1010 : 0x3232) : scales;
+    const float scale = __uint_as_float(scales);
     EACH_OF_FOUR {
         if constexpr (CODE == PLAIN) {
             pairs[i] = words[i];
@@ -126,7 +138,7 @@ INLINE void unpack(const uint4& bytes, int eighth, float scale, u32* pairs) {
 // On the tensor cores, for BF16 activations and rows of whole 64 bytes. A warp takes 16 outputs, and warps along `y`
 // divide the inputs. Inputs may meet the product in any order, so each thread decodes sixteen adjacent bytes.
 INLINE void multiply(const View& out, const View& x, const Stack& stack, const Routes& routes, int block_shift) {
-    constexpr int EIGHTHS = 16 / BITS, SCALES = IS_FINE ? 2 : 1, AHEAD = 4;
+    constexpr int EIGHTHS = 16 / BITS, AHEAD = 4, SCALE_BYTES = SCALAR == F32 ? 4 : SCALAR <= BF16 ? 2 : 1;
     __shared__ int lists[8][GROUP];
     __shared__ Four parts[8][32];
     const int lane = threadIdx.x, warp = threadIdx.z * blockDim.y + threadIdx.y, steps = stack.inputs / (32 * EIGHTHS);
@@ -134,25 +146,32 @@ INLINE void multiply(const View& out, const View& x, const Stack& stack, const R
     const int *list = lists[warp], count = find_routes(routes, lists[warp], matrix);
     if (!count) return;
     const int output = (blockIdx.y * blockDim.z + threadIdx.z) * 16 + lane / 4;
-    const uint4* inputs = (const uint4*)x.row(0, list[min(lane / 4, count - 1)] / routes.per_token);
-    i64 rows[2];
-    EACH(half, 2) rows[half] = (i64)matrix * stack.outputs + min(output + 8 * half, stack.outputs - 1);
+    const uint4 *inputs = (const uint4*)x.row(0, list[min(lane / 4, count - 1)] / routes.per_token), *codes[2];
+    const u8* all_scales[2];
+    float factors[2];
+    EACH(half, 2) {
+        const i64 row = (i64)matrix * stack.outputs + min(output + 8 * half, stack.outputs - 1);
+        codes[half] = (const uint4*)stack.codes + row * steps * 4, all_scales[half] = stack.scales + row * stack.blocks * SCALE_BYTES;
+        factors[half] = SUM_LIFT * stack.factor(row);
+        // Registers hold few loads, so the start of each row is asked for at once.
+        EACH(turn, 2) if (const int piece = 8 * ((threadIdx.y * 2 + turn) * 4 + lane % 4); piece < 4 * steps) {
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(codes[half] + piece));
+        }
+    }
 
     Four sums[2] = {};
     for (int first = threadIdx.y * AHEAD; first < steps; first += blockDim.y * AHEAD) {
         uint4 bytes[AHEAD][2];
-        float scales[AHEAD][2][SCALES] = {};
+        u32 scales[AHEAD][2] = {};
         EACH(step, AHEAD) EACH(half, 2) {
-            const int piece = min(first + step, steps - 1) * 4 + lane % 4;
-            bytes[step][half] = __ldcs((const uint4*)stack.codes + rows[half] * steps * 4 + piece);
-            if (CODE != PLAIN) EACH(at, SCALES) {
-                scales[step][half][at] = SCALE_LIFT * read_scalar(SCALAR, stack.scales, rows[half] * stack.blocks + (piece * 8 * EIGHTHS >> block_shift) + at);
-            }
+            const u32 piece = min(first + step, steps - 1) * 4 + lane % 4;
+            bytes[step][half] = __ldcs(codes[half] + piece);
+            if (CODE != PLAIN) scales[step][half] = read_scales(all_scales[half], IS_FINE ? 2 * piece : piece * 8 * EIGHTHS >> block_shift);
         }
         EACH(step, AHEAD) if (first + step < steps) EACH(eighth, EIGHTHS) {
             const uint4 b = __ldg(inputs + ((first + step) * 4 + lane % 4) * EIGHTHS + eighth);
             u32 pairs[2][4];
-            EACH(half, 2) unpack(bytes[step][half], eighth, scales[step][half][eighth * SCALES / EIGHTHS], pairs[half]);
+            EACH(half, 2) unpack(bytes[step][half], eighth, scales[step][half], pairs[half]);
             const u32 low[4] = {pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}, high[4] = {pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]};
             mma_bf16(sums[0], low, b.x, b.y), mma_bf16(sums[1], high, b.z, b.w);
         }
@@ -165,14 +184,14 @@ INLINE void multiply(const View& out, const View& x, const Stack& stack, const R
         for (int other = 1; other < blockDim.y; other++) EACH_OF_FOUR sums[0].at[i] += parts[warp + other][lane].at[i];
     }
     EACH_OF_FOUR if (const int at = lane % 4 * 2 + i % 2; at < count && output + i / 2 * 8 < stack.outputs) {
-        out.set(out.row(0, list[at]), output + i / 2 * 8, sums[0].at[i] * SUM_LIFT * stack.factor(rows[i / 2]));
+        out.set(out.row(0, list[at]), output + i / 2 * 8, sums[0].at[i] * factors[i / 2]);
     }
 }
 
-KERNEL __launch_bounds__(256) multiply_tiles(View out, View x, Stack stack, Routes routes, int block_shift) {
+KERNEL __launch_bounds__(256, 3) multiply_tiles(View out, View x, Stack stack, Routes routes, int block_shift) {
     multiply(out, x, stack, {nullptr, routes.count, 1}, block_shift);
 }
 
-KERNEL __launch_bounds__(256) multiply_experts(View out, View x, Stack stack, Routes routes, int block_shift) {
+KERNEL __launch_bounds__(256, 3) multiply_experts(View out, View x, Stack stack, Routes routes, int block_shift) {
     multiply(out, x, stack, routes, block_shift);
 }

@@ -17,15 +17,15 @@ pub trait Lanes: Simd {
         }
         self.transmute_f32s_u32s(indices)
     }
+}
 
-    /// Asks for memory that will be read soon. The address need not be valid.
-    #[inline(always)]
-    fn prefetch(self, _address: *const u8) {
-        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
+/// Asks for memory that will be read soon. The address need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
     }
 }
 

@@ -10,6 +10,7 @@ mod host;
 mod lanes;
 mod math;
 mod matmul;
+mod reader;
 mod rounding;
 mod routing;
 mod rows;

@@ -190,10 +190,11 @@ impl Backend for Cuda {
 
     fn normalize(&self, x: View, weight: View, epsilon: f32) -> Result<Tensor> {
         let (out, weight) = (self.blank_result(x.shape)?, weight.broadcast(x.shape).raw());
+        let across = x.width().div_ceil(16).next_power_of_two().min(32);
         self.gpu.launch(
             Source::Rows,
             "normalize",
-            warp_per_row(x.lines(), 0),
+            blocks([x.lines().div_ceil(128 / across), 1], [across, 128 / across], 0),
             &[&out.raw(), &x.raw(), &weight, &epsilon],
         )?;
         Ok(out)

@@ -11,6 +11,8 @@ const CHUNK: usize = 16;
 /// A warp keeps its part of the state in registers.
 const MAX_KEY_WIDTH: usize = 224;
 const MAX_WARPS: usize = 8;
+/// Warps beside those, which only fetch.
+const LOADERS: usize = 2;
 /// The prepared chunks that exist at one time.
 const PREPARED_BYTES: usize = 512 << 20;
 
@@ -70,7 +72,11 @@ impl Cuda {
             let (scan, config) =
                 (raw(&scan, first * CHUNK, chunks), blocks([chunks * heads, sequences], [CHUNK, CHUNK], 0));
             self.gpu.launch(source, "prepare_chunks", config, &[&address(&prepared), &scan])?;
-            let config = blocks([sequences * heads * tiles.div_ceil(warps), 1], [32, warps], stages * bytes(warps) / 4);
+            let config = blocks(
+                [sequences * heads * tiles.div_ceil(warps), 1],
+                [32, warps + LOADERS],
+                stages * bytes(warps) / 4,
+            );
             self.gpu.launch(source, "run_chunks", config, &[&out.raw(), &states.raw(), &address(&prepared), &scan])?;
         }
         Ok(out)

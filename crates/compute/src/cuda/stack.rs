@@ -106,7 +106,7 @@ impl Stack {
             Form::Plain(scalar) => ("PLAIN", *scalar, inputs, 0, 0, false),
             Form::Packed { layout, scales, factors } => {
                 let (code, is_fine) =
-                    (code_of(layout.element).expect("checked"), layout.block * layout.element.bits() == 64);
+                    (code_of(layout.element).expect("checked"), layout.block == 16 && layout.element.bits() == 4);
                 (code, layout.scale, layout.block, address(scales), address(factors), is_fine)
             }
         };

@@ -93,7 +93,9 @@ pub fn held_weights(bench: &Bench) -> Result<()> {
         let found = device.look_up(&device.hold([1, 9, 96], pieces)?, &[8, 0, 8], 3.0)?;
         let expected: Vec<_> =
             [8, 0, 8].iter().flat_map(|row| &values[row * 96..][..96]).map(|&value| 3.0 * f64::from(value)).collect();
-        bench.expect(&format!("rows of {:?}", kinds[0]), found.view(), &expected, 1e-6)?;
+        // A GPU decodes blocks that its kernels cannot read, into the type of its products.
+        let tolerance = if kinds[0].2 == 2 { bench.product_tolerance() } else { 1e-6 };
+        bench.expect(&format!("rows of {:?}", kinds[0]), found.view(), &expected, tolerance)?;
     }
     Ok(())
 }
