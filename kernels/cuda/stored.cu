@@ -1,7 +1,7 @@
 // Products with weights as a checkpoint stores them. CODE is their element type, and SCALAR that of their scales.
-// Plain weights have no codes, and SCALAR is their own type.
+// Plain weights and spans have no scales apart, and SCALAR is their own type.
 
-enum Code { PLAIN, E2M1_CODES, E4M3_CODES, INT4_CODES, INT8_CODES };
+enum Code { PLAIN, SPANS, E2M1_CODES, E4M3_CODES, INT4_CODES, INT8_CODES };
 constexpr int BITS = CODE == PLAIN ? 16 : CODE == E2M1_CODES || CODE == INT4_CODES ? 4 : 8;
 // Rows of activations that share one reading of the weights.
 constexpr int GROUP = 8;
@@ -24,8 +24,8 @@ struct Stack {
     INLINE Four four(i64 row, int column) const {
         Four weights;
         const i64 at = row * inputs + column;
-        if (CODE == PLAIN) {
-            EACH_OF_FOUR weights.at[i] = column + i < inputs ? read_scalar(SCALAR, codes, at + i) : 0.0f;
+        if (CODE == PLAIN || CODE == SPANS) {
+            EACH_OF_FOUR weights.at[i] = CODE == SPANS ? read_span(SCALAR, codes, at + i) : column + i < inputs ? read_scalar(SCALAR, codes, at + i) : 0.0f;
             return weights;
         }
         const u32 packed = BITS == 4 ? ((const u16*)codes)[at / 4] : ((const u32*)codes)[at / 4];
@@ -135,6 +135,12 @@ INLINE void unpack(const uint4& bytes, int eighth, u32 scales, u32* pairs) {
     }
 }
 
+INLINE uint4 read_once(const uint4* from) {
+    uint4 bytes;
+    asm("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(bytes.x), "=r"(bytes.y), "=r"(bytes.z), "=r"(bytes.w) : "l"(from));
+    return bytes;
+}
+
 // On the tensor cores, for BF16 activations and rows of whole 64 bytes. A warp takes 16 outputs, and warps along `y`
 // divide the inputs. Inputs may meet the product in any order, so each thread decodes sixteen adjacent bytes.
 INLINE void multiply(const View& out, const View& x, const Stack& stack, const Routes& routes, int block_shift) {
@@ -145,53 +151,52 @@ INLINE void multiply(const View& out, const View& x, const Stack& stack, const R
     u32 matrix;
     const int *list = lists[warp], count = find_routes(routes, lists[warp], matrix);
     if (!count) return;
-    const int output = (blockIdx.y * blockDim.z + threadIdx.z) * 16 + lane / 4;
-    const uint4 *inputs = (const uint4*)x.row(0, list[min(lane / 4, count - 1)] / routes.per_token), *codes[2];
-    const u8* all_scales[2];
-    float factors[2];
-    EACH(half, 2) {
-        const i64 row = (i64)matrix * stack.outputs + min(output + 8 * half, stack.outputs - 1);
-        codes[half] = (const uint4*)stack.codes + row * steps * 4, all_scales[half] = stack.scales + row * stack.blocks * SCALE_BYTES;
-        factors[half] = SUM_LIFT * stack.factor(row);
-        // Registers hold few loads, so the start of each row is asked for at once.
-        EACH(turn, 2) if (const int piece = 8 * ((threadIdx.y * 2 + turn) * 4 + lane % 4); piece < 4 * steps) {
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(codes[half] + piece));
-        }
-    }
+    const uint4* inputs = (const uint4*)x.row(0, list[min(lane / 4, count - 1)] / routes.per_token);
 
-    Four sums[2] = {};
-    for (int first = threadIdx.y * AHEAD; first < steps; first += blockDim.y * AHEAD) {
-        uint4 bytes[AHEAD][2];
-        u32 scales[AHEAD][2] = {};
-        EACH(step, AHEAD) EACH(half, 2) {
-            const u32 piece = min(first + step, steps - 1) * 4 + lane % 4;
-            bytes[step][half] = __ldcs(codes[half] + piece);
-            if (CODE != PLAIN) scales[step][half] = read_scales(all_scales[half], IS_FINE ? 2 * piece : piece * 8 * EIGHTHS >> block_shift);
+    for (int tile = blockIdx.y * blockDim.z; 16 * tile < stack.outputs; tile += gridDim.y * blockDim.z) {
+        const int output = (tile + threadIdx.z) * 16 + lane / 4;
+        const uint4* codes[2];
+        const u8* all_scales[2];
+        float factors[2];
+        EACH(half, 2) {
+            const i64 row = (i64)matrix * stack.outputs + min(output + 8 * half, stack.outputs - 1);
+            codes[half] = (const uint4*)stack.codes + row * steps * 4, all_scales[half] = stack.scales + row * stack.blocks * SCALE_BYTES;
+            factors[half] = SUM_LIFT * stack.factor(row);
         }
-        EACH(step, AHEAD) if (first + step < steps) EACH(eighth, EIGHTHS) {
-            const uint4 b = __ldg(inputs + ((first + step) * 4 + lane % 4) * EIGHTHS + eighth);
-            u32 pairs[2][4];
-            EACH(half, 2) unpack(bytes[step][half], eighth, scales[step][half], pairs[half]);
-            const u32 low[4] = {pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}, high[4] = {pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]};
-            mma_bf16(sums[0], low, b.x, b.y), mma_bf16(sums[1], high, b.z, b.w);
+        Four sums[2] = {};
+        for (int first = threadIdx.y * AHEAD; first < steps; first += blockDim.y * AHEAD) {
+            uint4 bytes[AHEAD][2];
+            u32 scales[AHEAD][2] = {};
+            EACH(step, AHEAD) EACH(half, 2) {
+                const u32 piece = min(first + step, steps - 1) * 4 + lane % 4;
+                bytes[step][half] = read_once(codes[half] + piece);
+                if (CODE != PLAIN) scales[step][half] = read_scales(all_scales[half], IS_FINE ? 2 * piece : piece * 8 * EIGHTHS >> block_shift);
+            }
+            EACH(step, AHEAD) if (first + step < steps) EACH(eighth, EIGHTHS) {
+                const uint4 b = __ldg(inputs + ((first + step) * 4 + lane % 4) * EIGHTHS + eighth);
+                u32 pairs[2][4];
+                EACH(half, 2) unpack(bytes[step][half], eighth, scales[step][half], pairs[half]);
+                const u32 low[4] = {pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}, high[4] = {pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]};
+                mma_bf16(sums[0], low, b.x, b.y), mma_bf16(sums[1], high, b.z, b.w);
+            }
         }
-    }
-    EACH_OF_FOUR sums[0].at[i] += sums[1].at[i];
-    if (blockDim.y > 1) {
-        parts[warp][lane] = sums[0];
-        __syncthreads();
-        if (threadIdx.y > 0) return;
-        for (int other = 1; other < blockDim.y; other++) EACH_OF_FOUR sums[0].at[i] += parts[warp + other][lane].at[i];
-    }
-    EACH_OF_FOUR if (const int at = lane % 4 * 2 + i % 2; at < count && output + i / 2 * 8 < stack.outputs) {
-        out.set(out.row(0, list[at]), output + i / 2 * 8, sums[0].at[i] * factors[i / 2]);
+        EACH_OF_FOUR sums[0].at[i] += sums[1].at[i];
+        if (blockDim.y > 1) {
+            parts[warp][lane] = sums[0];
+            __syncthreads();
+            if (threadIdx.y == 0) for (int other = 1; other < blockDim.y; other++) EACH_OF_FOUR sums[0].at[i] += parts[warp + other][lane].at[i];
+            __syncthreads();
+        }
+        EACH_OF_FOUR if (const int at = lane % 4 * 2 + i % 2; threadIdx.y == 0 && at < count && output + i / 2 * 8 < stack.outputs) {
+            out.set(out.row(0, list[at]), output + i / 2 * 8, sums[0].at[i] * factors[i / 2]);
+        }
     }
 }
 
-KERNEL __launch_bounds__(256, 3) multiply_tiles(View out, View x, Stack stack, Routes routes, int block_shift) {
+KERNEL __launch_bounds__(256, 2) multiply_tiles(View out, View x, Stack stack, Routes routes, int block_shift) {
     multiply(out, x, stack, {nullptr, routes.count, 1}, block_shift);
 }
 
-KERNEL __launch_bounds__(256, 3) multiply_experts(View out, View x, Stack stack, Routes routes, int block_shift) {
+KERNEL __launch_bounds__(256, 2) multiply_experts(View out, View x, Stack stack, Routes routes, int block_shift) {
     multiply(out, x, stack, routes, block_shift);
 }

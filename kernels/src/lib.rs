@@ -36,7 +36,7 @@ pub enum Source {
     Stored {
         /// The kernels' name for the type of the elements.
         code: &'static str,
-        /// Their number for the type of the scales, or of plain weights.
+        /// Their number for the type of the scales, of plain weights or of spans.
         scalar: u32,
         /// Whether sixteen bytes of codes have two scales.
         is_fine: bool,
@@ -54,7 +54,7 @@ impl Source {
     pub fn text(self) -> String {
         let widths = |[keys, values]: [usize; 2]| format!("#define KEY_WIDTH {keys}\n#define VALUE_WIDTH {values}\n");
         let (defines, body) = match self {
-            Self::Codec => (String::new(), files!("codec.cu")),
+            Self::Codec => (String::new(), files!("spans.cuh", "codec.cu")),
             Self::Elementwise => (String::new(), files!("elementwise.cu")),
             Self::Rows => (String::new(), files!("rows.cu")),
             Self::Routing => (String::new(), files!("routing.cu")),
@@ -70,7 +70,7 @@ impl Source {
             ),
             Self::Stored { code, scalar, is_fine } => (
                 format!("#define CODE {code}\n#define SCALAR {scalar}\n#define IS_FINE {is_fine}\n"),
-                files!("stored.cu"),
+                files!("spans.cuh", "stored.cu"),
             ),
         };
         [&defines, files!("common.cuh"), body].concat()

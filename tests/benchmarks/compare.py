@@ -166,7 +166,9 @@ def cpu_rows(
         if not (work / "ours").exists():
             quantize(model, work, "--uniform", "--method", "nearest")
         text = ("--text", evaluation, "--windows", 16, "--length", 512)
-        ours = measure(PROGRAMS / "latentq", "eval", model, work / "ours", *text, "--no-probes", "--context", 512, "--json")
+        ours = measure(
+            PROGRAMS / "latentq", "eval", model, work / "ours", *text, "--no-probes", "--context", 512, "--json"
+        )
         theirs = script("../oracle/judge.py", model, work / "ours", evaluation, "--windows", 16)
         report(row, ours, theirs)
         print(f"  KL {ours.lines[-1]['kl']:.6f}, and {theirs.lines[-1]['kl']:.6f} by the judge")

@@ -26,10 +26,8 @@ int main(int count, char** arguments) {
     struct llama_context* context = llama_init_from_model(model, settings);
     struct ggml_threadpool_params pool = ggml_threadpool_params_default(threads);
     llama_attach_threadpool(context, ggml_threadpool_new(&pool), NULL);
-    // One token through every expert brings all pages in.
-    llama_set_warmup(context, true);
-    if (llama_decode(context, llama_batch_get_one(ids, 1))) return 1;
-    llama_set_warmup(context, false);
+    // A first prefill brings the weights' pages in.
+    if (llama_decode(context, llama_batch_get_one(ids, length))) return 1;
     llama_memory_clear(llama_get_memory(context), true);
 
     const int64_t start = llama_time_us();

@@ -13,5 +13,6 @@ mod quantize;
 mod recipes;
 mod report;
 mod resume;
+mod run;
 mod stored;
 mod support;

@@ -70,6 +70,26 @@ def test_logits_match_transformers(model: str, tmp_path: Path) -> None:
     assert distance(folder, ids, tmp_path) < 1e-4
 
 
+@pytest.mark.parametrize(("model", "format"), [(SMOL, "nvfp4"), (GRANITE, "mxfp4")])
+@torch.no_grad()
+def test_greedy_text_matches_transformers(model: str, format: str, tmp_path: Path) -> None:
+    from transformers import AutoTokenizer
+
+    out, question = tmp_path / "out", "Why do canals need locks? Explain step by step."
+    latentq("quantize", model, "-o", out, "--uniform", "--method", "nearest", "--format", format)
+    turn = [{"role": "system", "content": "Be clear."}, {"role": "user", "content": question}]
+    prompt = AutoTokenizer.from_pretrained(out).apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    theirs = reference.load(out)
+    for precision, near_tie in [("exact", 1e-3), ("fast", 0.1)]:
+        found = latentq(
+            "run", out, "--system", "Be clear.", "--prompt", question, "--max-tokens", 96, "--precision", precision
+        )
+        assert found["prompt_tokens"] == len(prompt) and len(found["tokens"]) > 30
+        logits = theirs(torch.tensor([prompt + found["tokens"]]))[0, len(prompt) - 1 : -1]
+        shortfalls = logits.max(-1).values - logits.gather(1, torch.tensor(found["tokens"])[:, None])[:, 0]
+        assert shortfalls.max() < near_tie
+
+
 def assert_judge_agrees(source: Path, out: Path) -> None:
     judged = judge.score(source, out, judge.windows(source, TEXT, 2, 256))
     ours = latentq(

@@ -12,7 +12,7 @@ fn main() {
     for (device_name, choice) in [("cpu", DeviceChoice::Cpu), ("gpu", DeviceChoice::Cuda(0))] {
         let device = Device::open(choice, Precision::Exact).ok();
         for (precision_name, precision) in [("exact", Precision::Exact), ("fast", Precision::Fast)] {
-            for (name, check) in checks::ALL {
+            for &(name, check) in checks::ALL {
                 let device = device.as_ref().map(|device| device.at(precision));
                 let skipped = device.is_none();
                 let run = move || Ok(check(&checks::Bench { device: device.ok_or("there is no GPU")?, precision })?);

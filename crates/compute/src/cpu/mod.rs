@@ -8,6 +8,7 @@ mod elementwise;
 mod held;
 mod host;
 mod lanes;
+mod latest;
 mod math;
 mod matmul;
 mod reader;
@@ -192,7 +193,7 @@ impl Backend for Cpu {
     }
 
     fn attend_latest(&self, queries: View, pasts: &[[View; 2]], scale: f32) -> Result<Tensor> {
-        Ok(attention::attend_latest(queries, pasts, scale))
+        Ok(latest::attend(queries, pasts, scale))
     }
 
     fn step(&self, scan: Scan, states: Vec<ViewMut>) -> Result<Tensor> {

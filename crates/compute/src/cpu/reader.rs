@@ -158,23 +158,30 @@ impl<S: Lanes, C: Code<N>, const N: usize> Reader<S, C, N> {
             #[inline(always)]
             move || {
                 let inputs: [_; ROWS] = std::array::from_fn(|row| &inputs[row * steps..][..steps]);
-                for output in 0..count {
+                // Sums are short chains, and their lanes are added up last, so that few operations wait on others.
+                let mut all_totals = [[S::f32s::zeroed(); ROWS]; STRIP];
+                for (output, own) in all_totals[..count].iter_mut().enumerate() {
                     let (row, mut totals) = (self.row(codes, scales, blocks, output), [S::f32s::zeroed(); ROWS]);
                     for step in 0..steps {
-                        let ((lanes, scale), mut sums) =
-                            (row.read(simd, step, Self::HAS_SCALES), [simd.splat_f32s(-0.0); ROWS]);
+                        let (lanes, scale) = row.read(simd, step, Self::HAS_SCALES);
+                        let (chains, mut sums) =
+                            (if ROWS == 1 && N > 4 { 2 } else { 1 }, [[simd.splat_f32s(-0.0); 2]; ROWS]);
                         for index in 0..N {
                             let weights = code.decode(simd, lanes, index as u32);
-                            for (sum, inputs) in sums.iter_mut().zip(inputs) {
-                                *sum = simd.mul_add_e_f32s(weights, inputs[step][index], *sum);
+                            for (sums, inputs) in sums.iter_mut().zip(inputs) {
+                                sums[index % chains] =
+                                    simd.mul_add_e_f32s(weights, inputs[step][index], sums[index % chains]);
                             }
                         }
-                        for (total, sum) in totals.iter_mut().zip(sums) {
-                            *total = simd.mul_add_e_f32s(sum, scale, *total);
+                        for (total, [even, odd]) in totals.iter_mut().zip(sums) {
+                            *total = simd.mul_add_e_f32s(simd.add_f32s(even, odd), scale, *total);
                         }
                     }
+                    *own = totals;
+                }
+                for (output, totals) in all_totals.iter().enumerate() {
                     for (out, total) in out.iter_mut().zip(totals) {
-                        out[output] = simd.reduce_sum_f32s(total);
+                        out[output] = simd.reduce_sum_f32s(*total);
                     }
                 }
             },

@@ -35,15 +35,16 @@ pub struct Stack {
     form: Form,
 }
 
-/// The kernels' name for an element type that they decode.
-fn code_of(element: Element) -> Option<&'static str> {
-    let known = [
-        (Element::E2m1, "E2M1_CODES"),
-        (Element::E4m3, "E4M3_CODES"),
-        (Element::Int4, "INT4_CODES"),
-        (Element::Int8, "INT8_CODES"),
-    ];
-    known.into_iter().find_map(|(known, name)| (known == element).then_some(name))
+/// The kernels' names for a layout's elements, and for its scales or its type of span.
+fn names_of(layout: Layout) -> (&'static str, u32) {
+    let code = match layout.element {
+        Element::E2m1 => "E2M1_CODES",
+        Element::E4m3 => "E4M3_CODES",
+        Element::Int4 => "INT4_CODES",
+        Element::Int8 => "INT8_CODES",
+        Element::Spans(kind) => return ("SPANS", kind as u32),
+    };
+    (code, layout.scale as u32)
 }
 
 impl From<Stack> for Weights {
@@ -67,7 +68,7 @@ impl Stack {
         }
     }
 
-    /// Gives nothing unless all pieces have one format, which the kernels know.
+    /// Gives nothing unless all pieces have one format, with blocks of whole fours.
     pub fn upload(gpu: &Gpu, shape: Shape, pieces: &[Stored]) -> Result<Option<Self>> {
         assert_eq!(pieces.iter().map(Stored::size).sum::<usize>(), shape.iter().product::<usize>());
         let (mut codes, mut scales, mut factors) = (Vec::new(), Vec::new(), Vec::new());
@@ -77,7 +78,7 @@ impl Stack {
                 (
                     Stored::Packed { layout, codes: own_codes, scales: own_scales, divisor },
                     Stored::Packed { layout: first, .. },
-                ) if layout == first && layout.block.is_multiple_of(4) && code_of(layout.element).is_some() => {
+                ) if layout == first && layout.block.is_multiple_of(4) => {
                     codes.push(own_codes);
                     scales.push(own_scales);
                     factors.resize(factors.len() + piece.size() / shape[2], divisor.recip());
@@ -102,16 +103,15 @@ impl Stack {
 
     fn source_and_raw(&self) -> (Source, ByValue<RawStack>) {
         let [_, outputs, inputs] = self.shape;
-        let (code, scalar, block, scales, factors, is_fine) = match &self.form {
-            Form::Plain(scalar) => ("PLAIN", *scalar, inputs, 0, 0, false),
+        let ((code, scalar), block, scales, factors, is_fine) = match &self.form {
+            Form::Plain(scalar) => (("PLAIN", *scalar as u32), inputs, 0, 0, false),
             Form::Packed { layout, scales, factors } => {
-                let (code, is_fine) =
-                    (code_of(layout.element).expect("checked"), layout.block == 16 && layout.element.bits() == 4);
-                (code, layout.scale, layout.block, address(scales), address(factors), is_fine)
+                let is_fine = layout.block == 16 && layout.element.bits() == 4;
+                (names_of(*layout), layout.block, address(scales), address(factors), is_fine)
             }
         };
         let sizes = [outputs, inputs, block, inputs / block].map(|size| size as i32);
-        let source = Source::Stored { code, scalar: scalar as u32, is_fine };
+        let source = Source::Stored { code, scalar, is_fine };
         (source, ByValue(RawStack { codes: address(&self.codes), scales, factors, sizes }))
     }
 
@@ -126,6 +126,7 @@ impl Stack {
     fn tiling(&self) -> Option<(usize, i32)> {
         let (inputs, (bits, block)) = match self.form {
             Form::Plain(scalar) => (self.shape[2], (scalar == Scalar::Bf16).then_some((16, self.shape[2]))?),
+            Form::Packed { layout: Layout { element: Element::Spans(_), .. }, .. } => return None,
             Form::Packed { layout, .. } => (self.shape[2], (layout.element.bits(), layout.block)),
         };
         let suits = (inputs * bits).is_multiple_of(512) && (block == inputs || block >= 16 && block.is_power_of_two());

@@ -1,4 +1,5 @@
 use anyhow::{Result, ensure};
+use latentq_codec::ggml::BlockType;
 use latentq_codec::{Element, Layout, Scalar, Stored};
 use latentq_compute::{InputRows, Lender, Selection};
 
@@ -96,6 +97,36 @@ pub fn held_weights(bench: &Bench) -> Result<()> {
         // A GPU decodes blocks that its kernels cannot read, into the type of its products.
         let tolerance = if kinds[0].2 == 2 { bench.product_tolerance() } else { 1e-6 };
         bench.expect(&format!("rows of {:?}", kinds[0]), found.view(), &expected, tolerance)?;
+    }
+    Ok(())
+}
+
+pub fn held_spans(bench: &Bench) -> Result<()> {
+    let (device, [outputs, columns]) = (bench.device.narrowing(true), [21, 512]);
+    for kind in [BlockType::Q4_K, BlockType::Q6_K, BlockType::Iq4_Nl, BlockType::Iq4_Xs] {
+        // With one bit of every byte clear, any two bytes are a small F16.
+        let codes =
+            noise(kind.bytes(outputs * columns), 5).iter().map(|value| ((value + 1.0) * 128.0) as u8 & 0xbf).collect();
+        let piece = Piece {
+            layout: Some(Layout::of_spans(kind, columns)),
+            scalar: Scalar::F16,
+            codes,
+            scalars: Vec::new(),
+            divisor: 1.0,
+        };
+        let (pieces, values) = lend([piece].into_iter());
+        let weights = device.hold([1, outputs, columns], pieces)?;
+        for rows in [1, 9, 70] {
+            let (x, inputs) = bench.random([1, rows, columns], 1)?;
+            let expected: Vec<_> =
+                inputs.chunks(columns).flat_map(|row| values.chunks(columns).map(|own| dot(own, row))).collect();
+            bench.expect(
+                &format!("{rows} rows of {kind}"),
+                device.project(x.view(), &weights, None)?.view(),
+                &expected,
+                bench.product_tolerance(),
+            )?;
+        }
     }
     Ok(())
 }

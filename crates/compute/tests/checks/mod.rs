@@ -10,10 +10,11 @@ use latentq_kernels::Source;
 
 type Check = fn(&Bench) -> Result<()>;
 
-pub const ALL: [(&str, Check); 17] = [
+pub const ALL: &[(&str, Check)] = &[
     ("products", products::products),
     ("grouped_projection", products::grouped_projection),
     ("held_weights", experts::held_weights),
+    ("held_spans", experts::held_spans),
     ("routed_experts", experts::routed_experts),
     ("cholesky", products::cholesky),
     ("elementwise", rows::elementwise),
