@@ -152,7 +152,8 @@ def check_model(name: str, engine: LlamaCpp, tally: Tally, options: argparse.Nam
         logits = engine.logits(file, windows.flatten().tolist(), options.length).view(*windows.shape, -1)
         theirs = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), windows[:, 1:].flatten()).exp().item()
         amount = ["--text", options.text, "--windows", options.windows, "--length", options.length]
-        ours = latentq("eval", model, file, *amount, "--device", "cpu")["perplexity"]
+        brief = ["--no-probes", "--context", options.length]
+        ours = latentq("eval", model, file, *amount, *brief, "--device", "cpu")["perplexity"]
         tally.at_most(abs(theirs / ours - 1), 0.01, f"{name}: perplexity {theirs:.3f} against our {ours:.3f}")
 
 
