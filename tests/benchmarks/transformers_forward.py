@@ -26,23 +26,28 @@ def best_seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
+def decode_seconds(model: torch.nn.Module, ids: torch.Tensor) -> float:
+    latest = model(ids, use_cache=True)
+
+    def decode() -> None:
+        nonlocal latest
+        for _ in range(STEPS):
+            latest = model(latest.logits[:, -1:].argmax(-1), past_key_values=latest.past_key_values)
+
+    return best_seconds(decode) / STEPS
+
+
+def forward_seconds(model: torch.nn.Module, ids: torch.Tensor) -> float:
+    return best_seconds(lambda: model.model(ids, use_cache=False))
+
+
 @torch.no_grad()
 def main(folder: str, *lengths: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
-    for length in map(int, lengths[lengths[0] == "--decode" :]):
-        ids = torch.randint(model.config.vocab_size, (1, length), device="cuda")
-        if lengths[0] == "--decode":
-            latest = model(ids, use_cache=True)
-
-            def decode() -> None:
-                nonlocal latest
-                for _ in range(STEPS):
-                    latest = model(latest.logits[:, -1:].argmax(-1), past_key_values=latest.past_key_values)
-
-            seconds = best_seconds(decode) / STEPS
-        else:
-            seconds = best_seconds(lambda: model.model(ids, use_cache=False))
-        print(json.dumps({"length": length, "seconds": seconds, "fla": "fla.ops" in sys.modules}))
+    measure, lengths = (decode_seconds, lengths[1:]) if lengths[0] == "--decode" else (forward_seconds, lengths)
+    for length in map(int, lengths):
+        seconds = measure(model, torch.randint(model.config.vocab_size, (1, length), device="cuda"))
+        print(json.dumps({"length": length, "seconds": seconds, "fla": "fla.ops" in sys.modules}), flush=True)
 
 
 if __name__ == "__main__":

@@ -162,4 +162,9 @@ impl<'a> Run<'a> {
         let linear = self.resolve(linear);
         self.keep((linear.id, [0; 2]), || self.projection(linear, 0..1))?.apply(self.device, x, None)
     }
+
+    /// The same with a result in F32 on every device, for values whose errors are magnified: logits and decays.
+    pub(crate) fn project_precisely(&self, linear: &Linear, x: View) -> Result<Tensor> {
+        Run { device: &self.device.narrowing(false), ..*self }.project(linear, x)
+    }
 }

@@ -70,13 +70,13 @@ impl Delta {
                     decay.inputs(),
                     self.heads,
                 ]);
-                let decays = run.project(decay, decays)?;
+                let decays = run.project_precisely(decay, decays)?;
                 let gate = gate.as_ref().map(|[down, up]| run.project(up, run.project(down, x)?.view())).transpose()?;
                 let gate = (Function::Sigmoid(1.0), gate.as_ref().map_or(full_gate, Tensor::view));
                 self.mix(run, mixed, [strengths, decays.view()], gate, sequences)
             }
             DeltaInputs::Qwen { input, rates, by_key_head } => {
-                let (mut projected, mut rates) = (run.project(input, x)?, run.project(rates, x)?);
+                let (mut projected, mut rates) = (run.project(input, x)?, run.project_precisely(rates, x)?);
                 if *by_key_head {
                     let (shared, values) = (self.heads / self.key_heads, inner / self.key_heads);
                     projected = self.ungroup(run, &projected, &[self.key_width, self.key_width, values, values])?;

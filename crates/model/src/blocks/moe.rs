@@ -43,8 +43,7 @@ pub struct Moe {
 impl Moe {
     pub(crate) fn forward(&self, run: &Run, x: View) -> Result<(Tensor, Routing)> {
         let (device, bias) = (run.device, self.choice_bias.as_ref().map(|bias| run.vector(bias, 1)).transpose()?);
-        // Rounded logits would change close choices.
-        let logits = Run { device: &device.narrowing(false), ..*run }.project(&self.router, x)?;
+        let logits = run.project_precisely(&self.router, x)?;
         let routing = device.route(logits.view(), bias.as_deref().map(Tensor::view), self.selection)?;
         let mut total = match &self.latent {
             Some(Latent { down, norm, up }) => {
