@@ -3,6 +3,7 @@
 mod bad_input;
 mod budgets;
 mod convert;
+mod docs;
 mod engines;
 mod formats;
 mod gate;

@@ -14,7 +14,10 @@ mod tensor;
 
 pub use backend::{Backend, MAX_BATCH};
 pub use cholesky::Cholesky;
-pub use cuda::compile::{compile as compile_kernels, is_available as can_compile_kernels};
+pub use cuda::compile::{
+    cache_folder as kernel_cache, compile as compile_kernels, is_available as can_compile_kernels,
+};
+pub use cuda::survey::{Requirement, gpu_count, gpu_requirements};
 pub use device::{Device, DeviceChoice, OutOfMemory, Precision};
 pub use operands::{
     Activation, Divergence, Function, Gather, Groups, Lender, Product, Reduction, Scan, Update, Weights,

@@ -74,3 +74,11 @@ fn is_gguf(path: &Path) -> bool {
     let read = std::fs::File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut magic));
     (read.is_ok() && magic == *b"GGUF") || path.extension().is_some_and(|extension| extension == "gguf")
 }
+
+/// Where downloads are kept, and whether they are allowed and have a token, which is never shown.
+pub fn describe_settings() -> Result<String> {
+    let settings = Settings::from_variables(|name| std::env::var(name).ok())?;
+    let (mode, token) =
+        (if settings.offline { "offline" } else { "online" }, if settings.token.is_some() { "a" } else { "no" });
+    Ok(format!("{}; {mode}, with {token} token", settings.cache.display()))
+}

@@ -6,7 +6,7 @@
 //! use latentq::{Cache, Device, DeviceChoice, Precision, Prompt, Runtime, Settings};
 //!
 //! let device = Device::open(DeviceChoice::Auto, Precision::Fast)?;
-//! let mut runtime = Runtime::open("my-model-nvfp4".as_ref(), device)?;
+//! let mut runtime = Runtime::open("granite-4bit".as_ref(), device)?;
 //! let prompt = Prompt::text(&runtime.tokenizer, "Once upon a time")?;
 //! let logits = runtime.decoder.logits(&prompt.tokens, &mut Cache::default())?;
 //! let completions = runtime.generate(&[prompt], &Settings::default())?;

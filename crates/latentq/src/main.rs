@@ -6,9 +6,11 @@ mod console;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{Printout, analyze, bench, convert, eval, gate, inspect, logits, quantize, run, validate};
+use crate::commands::{
+    Printout, analyze, bench, completions, convert, doctor, eval, gate, inspect, logits, quantize, run, validate,
+};
 use crate::console::Console;
 
 // Activations are large and short-lived, and the system's allocator would map and fault them in each time.
@@ -38,6 +40,8 @@ enum Command {
     Convert(convert::Arguments),
     Run(Box<run::Arguments>),
     Bench(bench::Arguments),
+    Doctor(doctor::Arguments),
+    Completions(completions::Arguments),
 }
 
 fn execute(command: Command, console: &Console, is_json: bool) -> anyhow::Result<Printout> {
@@ -52,6 +56,8 @@ fn execute(command: Command, console: &Console, is_json: bool) -> anyhow::Result
         Command::Convert(arguments) => convert::run(&arguments, console),
         Command::Run(arguments) => run::run(&arguments, console, is_json),
         Command::Bench(arguments) => bench::run(&arguments, console),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Completions(arguments) => completions::run(&arguments, Arguments::command()),
     }
 }
 

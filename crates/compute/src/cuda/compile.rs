@@ -25,7 +25,8 @@ pub fn cached(source: Source, capability: i32) -> Result<Vec<u8>> {
     Ok(code)
 }
 
-fn cache_folder() -> Option<PathBuf> {
+/// Where compiled kernels are kept.
+pub fn cache_folder() -> Option<PathBuf> {
     let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")))?;
     Some(caches.join("latentq").join("kernels"))
 }
@@ -49,7 +50,7 @@ pub fn is_available() -> bool {
 ///
 /// PTX would be simpler, but a driver that is older than NVRTC rejects it.
 pub fn compile(source: Source, capability: i32) -> Result<Vec<u8>> {
-    ensure!(is_available(), "NVRTC was not found; install CUDA 12 or 13 and put its libraries on LD_LIBRARY_PATH");
+    ensure!(is_available(), "NVRTC was not found; {}", super::survey::TOOLKIT);
     let text = CString::new(source.text())?;
     let program = nvrtc::create_program(&text, None)?;
     let suffix = if matches!(source, Source::HopperAttention(_)) { "a" } else { "" };

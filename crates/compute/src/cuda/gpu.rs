@@ -17,6 +17,7 @@ use rayon::prelude::*;
 
 use super::arguments::Argument;
 use super::compile;
+use super::survey::gpu_requirements;
 use super::transfer::Staging;
 use crate::tensor::Storage;
 use crate::{OutOfMemory, Shape, Tensor};
@@ -53,12 +54,9 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Gpu {
     pub fn open(number: usize) -> Result<Self> {
-        // SAFETY: these only try to load libraries. cudarc would panic on a missing one.
-        unsafe {
-            ensure!(sys::is_culib_present(), "no NVIDIA driver was found");
-            let found = cudarc::cublas::sys::is_culib_present();
-            ensure!(found, "cuBLAS was not found; install CUDA 12 or 13 and put its libraries on LD_LIBRARY_PATH");
-        }
+        let [driver, blas, _] = gpu_requirements();
+        ensure!(driver.found, "no NVIDIA driver was found");
+        ensure!(blas.found, "cuBLAS was not found; {}", blas.remedy);
         let context = CudaContext::new(number).context("the NVIDIA driver has no such GPU")?;
         let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
         let capability = major * 10 + minor;

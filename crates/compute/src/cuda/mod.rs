@@ -10,6 +10,7 @@ mod recurrence;
 mod rounding;
 mod routing;
 mod stack;
+pub mod survey;
 mod transfer;
 
 use std::ops::Range;

@@ -10,7 +10,7 @@ use crate::console::Console;
 
 /// Measure latency, decoding rates and memory, by batch size and by context length
 #[derive(clap::Args)]
-#[command(after_help = "Example: latentq bench my-model-nvfp4 --batch 1,32 --context 512,8192")]
+#[command(after_help = "Example: latentq bench granite-4bit --batch 1,32 --context 512,8192")]
 pub struct Arguments {
     /// A folder, a GGUF file of ours, or a Hub id
     model: String,

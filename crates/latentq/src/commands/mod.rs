@@ -2,7 +2,9 @@
 
 pub mod analyze;
 pub mod bench;
+pub mod completions;
 pub mod convert;
+pub mod doctor;
 pub mod eval;
 pub mod gate;
 pub mod inspect;

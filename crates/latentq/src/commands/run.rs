@@ -17,8 +17,8 @@ use crate::console::Console;
 #[derive(clap::Args)]
 #[command(
     group = clap::ArgGroup::new("input").required(true),
-    after_help = "Examples:\n  latentq run my-model-nvfp4 --chat --prompt \"Why is the sky blue?\" --against my-model\n  \
-        latentq run my-model-nvfp4 --interactive"
+    after_help = "Examples:\n  latentq run granite-4bit --chat --prompt \"Why is the sky blue?\" --against MODEL\n  \
+        latentq run granite-4bit --interactive"
 )]
 pub struct Arguments {
     /// A folder, a GGUF file of ours, or a Hub id
