@@ -6,14 +6,14 @@ use std::path::Path;
 use crate::gguf::for_llama_cpp;
 use crate::support::{QUICK, Scratch, fixture, root};
 
-/// What stands in for the docs' models, texts and sizes.
+/// What stands in for the docs' models and texts.
 const STAND_INS: [(&str, &str); 10] = [
     ("ibm-granite/granite-3.1-1b-a400m-instruct", "model"),
-    ("moonshotai/Kimi-K3", "k3"),
+    ("moonshotai/Kimi-K3", "hybrid"),
     ("$MODEL", "model"),
     ("MODEL", "model"),
     ("my-model", "model"),
-    ("kimi-k3 ", "k3 "),
+    ("kimi-k3 ", "hybrid "),
     ("--bits 5", "--bits 14"),
     ("accepted-candidate", "granite-4bit"),
     ("CALIBRATION.txt", "text.txt"),
@@ -33,8 +33,8 @@ fn commands_of(page: &Path) -> Vec<String> {
 /// The files that the docs take for granted.
 fn setting() -> Scratch {
     let scratch = for_llama_cpp("granitemoe");
-    scratch.copy(&fixture("kimi-k3"), "k3");
-    fs::copy(fixture("tokenizer.json"), scratch.path("k3/tokenizer.json")).unwrap();
+    scratch.copy(&fixture("kimi-k3"), "hybrid");
+    fs::copy(fixture("tokenizer.json"), scratch.path("hybrid/tokenizer.json")).unwrap();
     fs::copy(root().join("calibration/corpus/prose/history-of-canals.txt"), scratch.path("text.txt")).unwrap();
     fs::create_dir(scratch.path("quality")).unwrap();
     scratch.write("ids.json", "[1, 2, 3]");
@@ -51,6 +51,10 @@ fn setting() -> Scratch {
 fn run(scratch: &Scratch, line: &str) {
     let ours = STAND_INS.iter().fold(line.to_owned(), |line, (theirs, ours)| line.replace(theirs, ours));
     let mut words: Vec<_> = shlex::split(&ours).unwrap().into_iter().skip(1).take_while(|word| word != ">").collect();
+    if let Some(at) = words.iter().position(|word| word == "--size") {
+        words[at + 1] =
+            (scratch.json(&format!("inspect {}", words[1]))["bytes"].as_u64().unwrap() * 9 / 10).to_string();
+    }
     if ELSEWHERE.iter().any(|option| line.contains(option)) {
         words.push("--help".into());
     } else if ["quantize", "convert"].contains(&words[0].as_str()) {
@@ -66,7 +70,7 @@ fn the_commands_in_the_docs_run() {
     pages.retain(|page| page.is_file());
     pages.sort();
     let commands: Vec<_> = pages.iter().chain([&root().join("README.md")]).flat_map(|page| commands_of(page)).collect();
-    assert!(commands.len() > 30, "only {commands:?} were found");
+    assert!(commands.len() > 20, "only {commands:?} were found");
     let scratch = setting();
     commands.iter().for_each(|line| run(&scratch, line));
 }

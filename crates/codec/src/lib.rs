@@ -12,6 +12,7 @@ mod multiples;
 mod nearest;
 mod packed;
 pub mod recast;
+pub mod registers;
 mod rounding;
 mod scalar;
 mod scaling;

@@ -2,14 +2,16 @@
 //!
 //! A few rows meet the weights in registers, in F32. For many, a band of weights is decoded into the cache.
 
+use latentq_codec::registers::{Registers, WithRegisters, dispatch};
 use latentq_codec::{Element, Layout, Scalar, Stored};
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 use rayon::prelude::*;
 
 use super::bf16::Bf16;
-use super::lanes::{Code, Lanes, Nibbles, OffsetBytes, SmallFloats, UpperBits, WithLanes, dispatch};
+use super::lanes::{Code, Nibbles, OffsetBytes, SmallFloats, UpperBits};
 use super::matmul::gemm;
 use super::reader::{Reader, STRIP};
+use super::spans;
 use crate::{Lender, Product};
 
 /// Up to this many rows, decoding the weights again for every four beats a matrix product.
@@ -41,8 +43,8 @@ struct Job<'a, 'b> {
     pieces: Vec<Stored<'a>>,
 }
 
-impl WithLanes for Job<'_, '_> {
-    fn run<S: Lanes>(self, simd: S) {
+impl WithRegisters for Job<'_, '_> {
+    fn run<S: Registers>(self, simd: S) {
         let fills_lanes = |layout: Layout| (layout.block * layout.element.bits()).is_multiple_of(32);
         match self.pieces[0] {
             Stored::Packed { layout, .. } if fills_lanes(layout) && layout.element.bits() == 4 => {
@@ -64,7 +66,7 @@ impl WithLanes for Job<'_, '_> {
 
 impl Job<'_, '_> {
     /// With `decodes_first`, the codec turns each band into F32.
-    fn run_as<S: Lanes, C: Code<N>, const N: usize>(
+    fn run_as<S: Registers, C: Code<N>, const N: usize>(
         self,
         simd: S,
         code: C,
@@ -77,7 +79,11 @@ impl Job<'_, '_> {
         let as_matrix = |registers| matrix_of::<S>(registers, reader.steps * N);
         let left = self.bf16.filter(|_| !is_few).map(|bf16| (bf16, bf16.left(as_matrix(&inputs), None)));
 
-        let band = if is_few { (TASK_BYTES * N / 4).div_ceil(columns).next_multiple_of(STRIP) } else { BAND };
+        let band = if is_few {
+            (TASK_BYTES * if decodes_first { 8 } else { N } / 4).div_ceil(columns).next_multiple_of(STRIP)
+        } else {
+            BAND
+        };
         let (mut tasks, mut rest) = (Vec::new(), self.out);
         for piece in self.pieces {
             let rows = piece.size() / columns;
@@ -88,6 +94,11 @@ impl Job<'_, '_> {
             }
         }
         tasks.into_par_iter().with_max_len(2).for_each(|(piece, mut out)| {
+            if let (true, Stored::Packed { layout: Layout { element: Element::Spans(kind), .. }, codes, .. }) =
+                (is_few, piece)
+            {
+                return spans::multiply(simd, kind, codes, &inputs, out);
+            }
             let decoded = decodes_first.then(|| piece.to_vec());
             let (codes, scales, divisor) = match (&decoded, piece) {
                 (Some(values), _) => (bytemuck::cast_slice(values), &[][..], 1.0),
@@ -112,7 +123,7 @@ impl Job<'_, '_> {
     }
 }
 
-fn matrix_of<S: Lanes>(registers: &[S::f32s], per_row: usize) -> ArrayView2<'_, f32> {
+fn matrix_of<S: Registers>(registers: &[S::f32s], per_row: usize) -> ArrayView2<'_, f32> {
     ArrayView2::from_shape((registers.len() / per_row, per_row * S::COUNT), bytemuck::cast_slice(registers))
         .expect("whole rows")
 }

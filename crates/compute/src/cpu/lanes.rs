@@ -3,21 +3,10 @@
 //! Each lane of 32 bits holds several neighbouring weights, and one operation decodes one of them in every lane.
 //! Activations are put in that order once, so the weights are never rearranged.
 
-use pulp::Simd;
+use latentq_codec::registers::Registers;
 
-/// An instruction set, and its way to index a table of sixteen numbers by the low four bits of each lane.
-pub trait Lanes: Simd {
-    /// Lanes in a register.
-    const COUNT: usize = size_of::<Self::f32s>() / size_of::<f32>();
-
-    #[inline(always)]
-    fn look_up(self, table: &[f32; 16], mut indices: Self::u32s) -> Self::f32s {
-        for lane in bytemuck::cast_slice_mut::<_, u32>(std::slice::from_mut(&mut indices)) {
-            *lane = table[*lane as usize % 16].to_bits();
-        }
-        self.transmute_f32s_u32s(indices)
-    }
-}
+/// How far ahead of the reading memory is asked for. A processor's own prefetching stops at each page.
+pub const AHEAD: usize = 1536;
 
 /// Asks for memory that will be read soon. The address need not be valid.
 #[inline(always)]
@@ -29,61 +18,10 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
-impl Lanes for pulp::Scalar {}
-
-#[cfg(target_arch = "x86_64")]
-impl Lanes for pulp::x86::V4 {
-    #[inline(always)]
-    fn look_up(self, table: &[f32; 16], indices: Self::u32s) -> Self::f32s {
-        pulp::cast(self.avx512f._mm512_permutexvar_ps(pulp::cast(indices), pulp::cast(*table)))
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Lanes for pulp::x86::V3 {
-    #[inline(always)]
-    fn look_up(self, table: &[f32; 16], indices: Self::u32s) -> Self::f32s {
-        let ([low, high], indices): ([_; 2], _) = (pulp::cast(*table), pulp::cast(indices));
-        let (low, high) =
-            (self.avx2._mm256_permutevar8x32_ps(low, indices), self.avx2._mm256_permutevar8x32_ps(high, indices));
-        pulp::cast(self.avx._mm256_blendv_ps(low, high, pulp::cast(self.avx2._mm256_slli_epi32::<28>(indices))))
-    }
-}
-
-#[cfg(target_arch = "aarch64")]
-impl Lanes for pulp::aarch64::Neon {
-    #[inline(always)]
-    fn look_up(self, table: &[f32; 16], indices: Self::u32s) -> Self::f32s {
-        use std::arch::aarch64::{uint8x16x4_t, vqtbl4q_u8};
-        let starts = self.mul_u32s(self.and_u32s(indices, self.splat_u32s(15)), self.splat_u32s(0x0404_0404));
-        let (bytes, [a, b, c, d]) = (self.add_u32s(starts, self.splat_u32s(0x0302_0100)), pulp::cast(*table));
-        // SAFETY: `self` proves that the processor has NEON.
-        pulp::cast(unsafe { vqtbl4q_u8(uint8x16x4_t(a, b, c, d), pulp::cast(bytes)) })
-    }
-}
-
-/// Work that is written once for every instruction set.
-pub trait WithLanes {
-    fn run<S: Lanes>(self, simd: S);
-}
-
-/// Runs `work` with this processor's widest registers.
-pub fn dispatch(work: impl WithLanes) {
-    match pulp::Arch::new() {
-        #[cfg(target_arch = "x86_64")]
-        pulp::Arch::V4(simd) => work.run(simd),
-        #[cfg(target_arch = "x86_64")]
-        pulp::Arch::V3(simd) => work.run(simd),
-        #[cfg(target_arch = "aarch64")]
-        pulp::Arch::Neon(simd) => work.run(simd),
-        _ => work.run(pulp::Scalar),
-    }
-}
-
 /// A way to store `PER_LANE` weights in 32 bits.
 pub trait Code<const PER_LANE: usize>: Copy + Sync {
     /// The weight at `index` in each lane, without its scale.
-    fn decode<S: Lanes>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s;
+    fn decode<S: Registers>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s;
 }
 
 /// Codes of four bits, and their values.
@@ -92,7 +30,7 @@ pub struct Nibbles(pub [f32; 16]);
 
 impl Code<8> for Nibbles {
     #[inline(always)]
-    fn decode<S: Lanes>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
+    fn decode<S: Registers>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
         simd.look_up(&self.0, simd.wrapping_dyn_shr_u32s(lanes, simd.splat_u32s(4 * index)))
     }
 }
@@ -103,7 +41,7 @@ pub struct OffsetBytes;
 
 impl Code<4> for OffsetBytes {
     #[inline(always)]
-    fn decode<S: Lanes>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
+    fn decode<S: Registers>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
         // The byte stays where it is, in a float whose exponent makes its lowest bit count one.
         let (lanes, place) =
             (if index < 2 { lanes } else { simd.wrapping_dyn_shr_u32s(lanes, simd.splat_u32s(16)) }, index % 2 * 8);
@@ -119,7 +57,7 @@ pub struct SmallFloats<const EXPONENT_BITS: u32>;
 
 impl<const PER_LANE: usize, const EXPONENT_BITS: u32> Code<PER_LANE> for SmallFloats<EXPONENT_BITS> {
     #[inline(always)]
-    fn decode<S: Lanes>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
+    fn decode<S: Registers>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
         let (bits, first_binade) = (32 / PER_LANE as u32, f32::from_bits((129 - (1 << (EXPONENT_BITS - 1))) << 23));
         let top = simd.wrapping_dyn_shl_u32s(lanes, simd.splat_u32s(32 - bits * (index + 1)));
         let magnitude = simd.and_u32s(top, simd.splat_u32s(((1 << (bits - 1)) - 1) << (32 - bits)));
@@ -138,7 +76,7 @@ pub struct UpperBits;
 
 impl<const PER_LANE: usize> Code<PER_LANE> for UpperBits {
     #[inline(always)]
-    fn decode<S: Lanes>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
+    fn decode<S: Registers>(self, simd: S, lanes: S::u32s, index: u32) -> S::f32s {
         let bits = 32 / PER_LANE as u32;
         let top = simd.wrapping_dyn_shl_u32s(lanes, simd.splat_u32s(32 - bits * (index + 1)));
         simd.transmute_f32s_u32s(simd.and_u32s(top, simd.splat_u32s(u32::MAX << (32 - bits))))

@@ -16,6 +16,7 @@ mod rounding;
 mod routing;
 mod rows;
 mod scan;
+mod spans;
 
 use std::ops::Range;
 

@@ -4,17 +4,16 @@ use std::borrow::Cow;
 
 use bytemuck::Zeroable;
 use latentq_codec::Layout;
+use latentq_codec::registers::Registers;
 use ndarray::ArrayViewMut2;
 
-use super::lanes::{Code, Lanes, prefetch};
+use super::lanes::{AHEAD, Code, prefetch};
 
 /// Outputs whose scales are decoded together.
 pub const STRIP: usize = 16;
-/// How far ahead of the reading memory is asked for. A processor's own prefetching stops at each page.
-const AHEAD: usize = 1536;
 
 /// Reads rows of one format.
-pub struct Reader<S: Lanes, C, const N: usize> {
+pub struct Reader<S: Registers, C, const N: usize> {
     simd: S,
     code: C,
     columns: usize,
@@ -26,13 +25,13 @@ pub struct Reader<S: Lanes, C, const N: usize> {
 
 /// One row, with enough after it to read whole registers of codes and sixteen scales from any block.
 #[derive(Clone, Copy)]
-struct Row<'a, S: Lanes> {
+struct Row<'a, S: Registers> {
     codes: &'a [u8],
     scales: &'a [f32],
     blocks: &'a [(usize, S::u32s)],
 }
 
-impl<S: Lanes> Row<'_, S> {
+impl<S: Registers> Row<'_, S> {
     /// A step's codes and scales. Past the end of a row are finite weights, which meet the activations' zeros.
     #[inline(always)]
     fn read(self, simd: S, step: usize, has_scales: bool) -> (S::u32s, S::f32s) {
@@ -47,7 +46,7 @@ impl<S: Lanes> Row<'_, S> {
     }
 }
 
-impl<S: Lanes, C: Code<N>, const N: usize> Reader<S, C, N> {
+impl<S: Registers, C: Code<N>, const N: usize> Reader<S, C, N> {
     const HAS_SCALES: bool = N > 2;
 
     pub fn new(simd: S, code: C, columns: usize, layout: Option<Layout>) -> Self {
@@ -68,7 +67,7 @@ impl<S: Lanes, C: Code<N>, const N: usize> Reader<S, C, N> {
     pub fn arrange(&self, rows: &[&[f32]]) -> Vec<S::f32s> {
         let mut arranged = vec![S::f32s::zeroed(); rows.len() * self.steps * N];
         let values = bytemuck::cast_slice_mut::<_, f32>(&mut arranged);
-        self.simd.vectorize(
+        self.simd.within(
             #[inline(always)]
             || {
                 for (out, row) in values.chunks_exact_mut(self.steps * N * S::COUNT).zip(rows) {
@@ -154,7 +153,7 @@ impl<S: Lanes, C: Code<N>, const N: usize> Reader<S, C, N> {
         out: &mut [[f32; STRIP]; 4],
     ) -> usize {
         let (simd, code, steps) = (self.simd, self.code, self.steps);
-        simd.vectorize(
+        simd.within(
             #[inline(always)]
             move || {
                 let inputs: [_; ROWS] = std::array::from_fn(|row| &inputs[row * steps..][..steps]);
@@ -195,7 +194,7 @@ impl<S: Lanes, C: Code<N>, const N: usize> Reader<S, C, N> {
         let mut weights = Vec::<[S::f32s; N]>::with_capacity(rows * steps);
         self.for_each_strip(codes, scales, |first, codes, scales, blocks| {
             let out = &mut weights.spare_capacity_mut()[first * steps..rows.min(first + STRIP) * steps];
-            simd.vectorize(
+            simd.within(
                 #[inline(always)]
                 move || {
                     for (index, out) in out.chunks_exact_mut(steps).enumerate() {
