@@ -103,6 +103,36 @@ fn blend(lanes: &mut Lanes, other: &Lanes, mask: &[u32; LANES]) {
     }
 }
 
+/// The kind of levels is a constant here and in the loops around, where a branch on it slows every format.
+#[inline(always)]
+fn snap<const UNEVEN: bool>(grid: Grid, values: &mut Lanes) {
+    for value in values {
+        *value = if UNEVEN { snap_uneven(*value) } else { grid.snap(*value) };
+    }
+}
+
+/// Rounds one column, and adds what that costs to `loss`. `shift` is the offset in steps.
+#[inline(always)]
+fn round<const UNEVEN: bool>(
+    grid: Grid,
+    target: &Lanes,
+    [step, inverse, offset, shift]: [&Lanes; 4],
+    cost: f32,
+    loss: &mut Lanes,
+) -> Lanes {
+    let mut rounded = [0.0; LANES];
+    for lane in 0..LANES {
+        rounded[lane] = target[lane].mul_add(inverse[lane], shift[lane]);
+    }
+    snap::<UNEVEN>(grid, &mut rounded);
+    for lane in 0..LANES {
+        rounded[lane] = rounded[lane].mul_add(step[lane], -offset[lane]);
+        let left = target[lane] - rounded[lane];
+        loss[lane] = (left * cost).mul_add(left, loss[lane]);
+    }
+    rounded
+}
+
 impl Rounding {
     /// How units follow from weights, if scales are their multiples.
     pub fn unit_rule(&self) -> Option<UnitRule> {
@@ -117,41 +147,28 @@ impl Rounding {
     /// Moves each value to the nearest element. NaN, as a scale of zero gives, becomes the least.
     #[inline(always)]
     pub fn snap(&self, values: &mut Lanes) {
-        let grid = self.grid;
-        if self.is_uneven {
-            values.iter_mut().for_each(
-                #[inline(always)]
-                |value| *value = snap_uneven(*value),
-            );
-        } else {
-            values.iter_mut().for_each(
-                #[inline(always)]
-                |value| *value = grid.snap(*value),
-            );
-        }
-    }
-
-    /// Rounds one column, and adds what that costs to `loss`. `shift` is the offset in steps.
-    #[inline(always)]
-    fn round(&self, target: &Lanes, [step, inverse, offset, shift]: [&Lanes; 4], cost: f32, loss: &mut Lanes) -> Lanes {
-        let mut rounded = [0.0; LANES];
-        for lane in 0..LANES {
-            rounded[lane] = target[lane].mul_add(inverse[lane], shift[lane]);
-        }
-        self.snap(&mut rounded);
-        for lane in 0..LANES {
-            rounded[lane] = rounded[lane].mul_add(step[lane], -offset[lane]);
-            let left = target[lane] - rounded[lane];
-            loss[lane] = (left * cost).mul_add(left, loss[lane]);
-        }
-        rounded
+        if self.is_uneven { snap::<true>(self.grid, values) } else { snap::<false>(self.grid, values) }
     }
 
     /// What loses least for each lane of a block. `errors` is scratch of the block's length.
     ///
-    /// `units` are read only if scales are their multiples.
+    /// `factors` are the divisors, and the units of scales that are multiples.
     #[inline(always)]
     pub fn best_frames(
+        &self,
+        weights: &[Lanes],
+        factors: [&Lanes; 2],
+        feedback: Option<Feedback>,
+        errors: &mut [Lanes],
+    ) -> Frames {
+        match self.is_uneven {
+            true => self.search_on::<true>(weights, factors, feedback, errors),
+            false => self.search_on::<false>(weights, factors, feedback, errors),
+        }
+    }
+
+    #[inline(always)]
+    fn search_on<const UNEVEN: bool>(
         &self,
         weights: &[Lanes],
         [divisors, units]: [&Lanes; 2],
@@ -189,7 +206,7 @@ impl Rounding {
                 }
             }
             let (loss, mut is_better) =
-                (self.replay(weights, &frames, divisors, feedback, errors, |_, _| ()), [0; LANES]);
+                (self.replay_on::<UNEVEN>(weights, &frames, divisors, feedback, errors, |_, _| ()), [0; LANES]);
             for lane in 0..LANES {
                 is_better[lane] = u32::from(loss[lane] < least[lane]).wrapping_neg();
                 least[lane] = min(loss[lane], least[lane]);
@@ -209,6 +226,22 @@ impl Rounding {
         divisors: &Lanes,
         feedback: Option<Feedback>,
         errors: &mut [Lanes],
+        keep: impl FnMut(usize, &Lanes),
+    ) -> Lanes {
+        match self.is_uneven {
+            true => self.replay_on::<true>(weights, frames, divisors, feedback, errors, keep),
+            false => self.replay_on::<false>(weights, frames, divisors, feedback, errors, keep),
+        }
+    }
+
+    #[inline(always)]
+    fn replay_on<const UNEVEN: bool>(
+        &self,
+        weights: &[Lanes],
+        frames: &Frames,
+        divisors: &Lanes,
+        feedback: Option<Feedback>,
+        errors: &mut [Lanes],
         mut keep: impl FnMut(usize, &Lanes),
     ) -> Lanes {
         let [mut step, mut inverse, mut shift, mut loss] = [[0.0; LANES]; 4];
@@ -218,15 +251,21 @@ impl Rounding {
             shift[lane] = frames.offsets[lane] * inverse[lane];
         }
         let (columns, frame) = (weights.iter().enumerate().rev(), [&step, &inverse, &frames.offsets, &shift]);
+        let grid = self.grid;
         let Some(feedback) = feedback else {
             for (column, weight) in columns {
-                keep(column, &self.round(weight, frame, 1.0, &mut loss));
+                keep(column, &round::<UNEVEN>(grid, weight, frame, 1.0, &mut loss));
             }
             return loss;
         };
         for (column, weight) in columns {
-            let rounded =
-                self.round(&feedback.target(column, weight, errors), frame, feedback.costs[column], &mut loss);
+            let rounded = round::<UNEVEN>(
+                grid,
+                &feedback.target(column, weight, errors),
+                frame,
+                feedback.costs[column],
+                &mut loss,
+            );
             errors[column] = std::array::from_fn(|lane| weight[lane] - rounded[lane]);
             keep(column, &rounded);
         }

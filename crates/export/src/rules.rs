@@ -124,7 +124,7 @@ impl LoadRules {
     /// The formats that the target's files can hold.
     pub fn formats(&self) -> Vec<Format> {
         match self.target {
-            Target::LlamaCpp => [Format::Nvfp4, Format::Mxfp4].into_iter().chain(Format::GGUF).collect(),
+            Target::LlamaCpp => Format::GGUF.into_iter().chain([Format::Nvfp4, Format::Mxfp4]).collect(),
             _ => Format::ALL.to_vec(),
         }
     }
