@@ -1,23 +1,40 @@
 //! Rounding with no knowledge of a matrix's inputs.
 
 use crate::simd::{amax, vectorized};
-use crate::{Element, Format, LANES, MAX_BLOCK, Packed, Rounding, Scalar, Scaling, encode_codes};
+use crate::{Element, Format, LANES, Lanes, MAX_BLOCK, Packed, Rounding, Scalar, Scaling, encode_codes};
+
+/// Fills the lanes of one tile after another, with values that each serve an equal share of `blocks`.
+fn for_each_block(mut values: &[f32], blocks: usize) -> impl FnMut(&mut Lanes) {
+    let each = blocks / values.len().max(1);
+    let mut left = each;
+    move |lanes| {
+        let mut lanes = &mut lanes[..];
+        while let ([value, rest @ ..], false) = (values, lanes.is_empty()) {
+            let (run, after) = lanes.split_at_mut(left.min(lanes.len()));
+            run.fill(*value);
+            (lanes, left) = (after, left - run.len());
+            if left == 0 {
+                (values, left) = (rest, each);
+            }
+        }
+    }
+}
 
 /// For each block of a row-major matrix, the scale and the offset under which nearest rounding loses least.
 fn nearest_frames(rounding: &Rounding, values: &[f32], divisors: &[f32], units: &[f32]) -> [Vec<f32>; 2] {
     let block = rounding.block as usize;
     let count = values.len() / block;
     let (mut scales, mut offsets) = (Vec::with_capacity(count), Vec::new());
-    let (blocks_in_row, blocks_in_span) = (count / divisors.len(), count.checked_div(units.len()));
+    let (mut divisors, mut units) = (for_each_block(divisors, count), for_each_block(units, count));
     let (mut weights, mut errors) = ([[0.0; LANES]; MAX_BLOCK], [[0.0; LANES]; MAX_BLOCK]);
     vectorized(
         #[inline(always)]
         || {
-            for (tile, values) in values.chunks(LANES * block).enumerate() {
+            for values in values.chunks(LANES * block) {
                 let (mut lane_divisors, mut lane_units, lanes) = ([1.0; LANES], [1.0; LANES], values.len() / block);
+                divisors(&mut lane_divisors);
+                units(&mut lane_units);
                 for (lane, values) in values.chunks_exact(block).enumerate() {
-                    lane_divisors[lane] = divisors[(tile * LANES + lane) / blocks_in_row];
-                    lane_units[lane] = blocks_in_span.map_or(1.0, |blocks| units[(tile * LANES + lane) / blocks]);
                     for (column, value) in weights.iter_mut().zip(values) {
                         column[lane % LANES] = *value;
                     }
