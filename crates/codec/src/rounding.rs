@@ -111,9 +111,9 @@ fn snap<const UNEVEN: bool>(grid: Grid, values: &mut Lanes) {
     }
 }
 
-/// Rounds one column, and adds what that costs to `loss`. `shift` is the offset in steps.
+/// Rounds one column, and adds what that costs to `loss`. Only with `SHIFTED` is there an offset, `shift` steps long.
 #[inline(always)]
-fn round<const UNEVEN: bool>(
+fn round<const UNEVEN: bool, const SHIFTED: bool>(
     grid: Grid,
     target: &Lanes,
     [step, inverse, offset, shift]: [&Lanes; 4],
@@ -122,11 +122,13 @@ fn round<const UNEVEN: bool>(
 ) -> Lanes {
     let mut rounded = [0.0; LANES];
     for lane in 0..LANES {
-        rounded[lane] = target[lane].mul_add(inverse[lane], shift[lane]);
+        rounded[lane] =
+            if SHIFTED { target[lane].mul_add(inverse[lane], shift[lane]) } else { target[lane] * inverse[lane] };
     }
     snap::<UNEVEN>(grid, &mut rounded);
     for lane in 0..LANES {
-        rounded[lane] = rounded[lane].mul_add(step[lane], -offset[lane]);
+        rounded[lane] =
+            if SHIFTED { rounded[lane].mul_add(step[lane], -offset[lane]) } else { rounded[lane] * step[lane] };
         let left = target[lane] - rounded[lane];
         loss[lane] = (left * cost).mul_add(left, loss[lane]);
     }
@@ -161,14 +163,15 @@ impl Rounding {
         feedback: Option<Feedback>,
         errors: &mut [Lanes],
     ) -> Frames {
-        match self.is_uneven {
-            true => self.search_on::<true>(weights, factors, feedback, errors),
-            false => self.search_on::<false>(weights, factors, feedback, errors),
+        match (self.is_uneven, self.has_offsets()) {
+            (true, _) => self.search_on::<true, false>(weights, factors, feedback, errors),
+            (_, true) => self.search_on::<false, true>(weights, factors, feedback, errors),
+            _ => self.search_on::<false, false>(weights, factors, feedback, errors),
         }
     }
 
     #[inline(always)]
-    fn search_on<const UNEVEN: bool>(
+    fn search_on<const UNEVEN: bool, const SHIFTED: bool>(
         &self,
         weights: &[Lanes],
         [divisors, units]: [&Lanes; 2],
@@ -205,14 +208,18 @@ impl Rounding {
                     }
                 }
             }
-            let (loss, mut is_better) =
-                (self.replay_on::<UNEVEN>(weights, &frames, divisors, feedback, errors, |_, _| ()), [0; LANES]);
+            let (loss, mut is_better) = (
+                self.replay_on::<UNEVEN, SHIFTED>(weights, &frames, divisors, feedback, errors, |_, _| ()),
+                [0; LANES],
+            );
             for lane in 0..LANES {
                 is_better[lane] = u32::from(loss[lane] < least[lane]).wrapping_neg();
                 least[lane] = min(loss[lane], least[lane]);
             }
             blend(&mut best.scales, &frames.scales, &is_better);
-            blend(&mut best.offsets, &frames.offsets, &is_better);
+            if SHIFTED {
+                blend(&mut best.offsets, &frames.offsets, &is_better);
+            }
         }
         best
     }
@@ -228,14 +235,15 @@ impl Rounding {
         errors: &mut [Lanes],
         keep: impl FnMut(usize, &Lanes),
     ) -> Lanes {
-        match self.is_uneven {
-            true => self.replay_on::<true>(weights, frames, divisors, feedback, errors, keep),
-            false => self.replay_on::<false>(weights, frames, divisors, feedback, errors, keep),
+        match (self.is_uneven, self.has_offsets()) {
+            (true, _) => self.replay_on::<true, false>(weights, frames, divisors, feedback, errors, keep),
+            (_, true) => self.replay_on::<false, true>(weights, frames, divisors, feedback, errors, keep),
+            _ => self.replay_on::<false, false>(weights, frames, divisors, feedback, errors, keep),
         }
     }
 
     #[inline(always)]
-    fn replay_on<const UNEVEN: bool>(
+    fn replay_on<const UNEVEN: bool, const SHIFTED: bool>(
         &self,
         weights: &[Lanes],
         frames: &Frames,
@@ -254,12 +262,12 @@ impl Rounding {
         let grid = self.grid;
         let Some(feedback) = feedback else {
             for (column, weight) in columns {
-                keep(column, &round::<UNEVEN>(grid, weight, frame, 1.0, &mut loss));
+                keep(column, &round::<UNEVEN, SHIFTED>(grid, weight, frame, 1.0, &mut loss));
             }
             return loss;
         };
         for (column, weight) in columns {
-            let rounded = round::<UNEVEN>(
+            let rounded = round::<UNEVEN, SHIFTED>(
                 grid,
                 &feedback.target(column, weight, errors),
                 frame,
