@@ -33,7 +33,7 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     }
     let is_listed =
         |format: &Format| found.units.iter().flat_map(|unit| &unit.formats).any(|cost| cost.format == *format);
-    let formats: Vec<_> = Format::ALL.into_iter().filter(is_listed).collect();
+    let formats: Vec<_> = Format::every().filter(is_listed).collect();
     let rows = found.units.iter().map(|unit| {
         let cell = |format: &Format| {
             unit.formats

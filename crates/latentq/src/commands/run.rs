@@ -61,6 +61,12 @@ pub struct Chunk {
 
 /// Checks a model and brings it to the device.
 pub fn load(model: &str, device: &Device, chunk: Chunk, console: &Console) -> Result<Runtime> {
+    // Huge pages would round the runtime's few small buffers up by tens of megabytes.
+    // SAFETY: this sets a flag of the process, and takes no pointer.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize);
+    }
     let path = console.locate(model)?;
     console.hear(Event::Started { phase: "Checking and loading", steps: 1 });
     let (model, has_hashes) = open_checked(&path)?;

@@ -84,7 +84,7 @@ impl LatentAttention {
     /// Each sequence has a row of compressed values and shared key for every token.
     fn attend_to_cache(&self, run: &Run, queries: View, rows: &[View]) -> Result<Tensor> {
         let (device, [tokens, heads, width], rank) = (run.device, queries.shape(), self.expand.inputs());
-        let room = device.working_memory() as usize / if device.is_gpu() { 8 } else { 256 };
+        let room = device.working_memory() as usize / if device.is_gpu() { 8 } else { 1024 };
         let fits = rows[0].lines() * (self.expand.outputs() + heads * width) * size_of::<f32>() <= room;
         // An engine that rounds the expansion's inputs has to expand too.
         if fits && tokens / rows.len() >= LEAST_TO_EXPAND || self.expand.parts()[0].has_input_scale() {
