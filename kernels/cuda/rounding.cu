@@ -82,9 +82,8 @@ INLINE void replay(const float* factor, const float* inverse_pivots, const float
 }
 
 // One of the two rules has no candidates. Under `multiples`, `scales` comes in as each block's unit.
-template <bool UNEVEN>
-INLINE void round_blocks(const View& factor, const View& divisors, const View& errors, const View& carry, const View& rounded,
-                         const View& scales, const View& offsets, Grid grid, ScaleRule floats, MultipleRule multiples) {
+KERNEL round_panel(View factor, View divisors, View errors, View carry, View rounded, View scales, View offsets, Grid grid,
+                   ScaleRule floats, MultipleRule multiples) {
     __shared__ float inverse_pivots[BLOCK];
     const int matrix = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x, size = errors.shape[1];
 
@@ -145,9 +144,7 @@ INLINE void round_blocks(const View& factor, const View& divisors, const View& e
 #define EACH_OF_RUN(i) _Pragma("unroll") for (int i = 0; i < RUN; i++)
 
 // One sweep of coordinate descent. `moves` comes in as the gradient, and each input leaves its move there.
-template <bool UNEVEN>
-INLINE void refine_runs(const View& hessian, const View& divisors, const View& scales, const View& offsets, const View& moves,
-                        const View& errors, const View& rounded, Grid grid) {
+KERNEL refine_panel(View hessian, View divisors, View scales, View offsets, View moves, View errors, View rounded, Grid grid) {
     const int matrix = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x, size = errors.shape[1];
 
     for (int start = size - RUN; start >= 0; start -= RUN) {
@@ -175,18 +172,3 @@ INLINE void refine_runs(const View& hessian, const View& divisors, const View& s
         }
     }
 }
-
-#define PANEL_KERNELS(name, uneven)                                                                                     \
-    KERNEL round_##name(View factor, View divisors, View errors, View carry, View rounded, View scales, View offsets,   \
-                        Grid grid, ScaleRule floats, MultipleRule multiples) {                                          \
-        round_blocks<uneven>(factor, divisors, errors, carry, rounded, scales, offsets, grid, floats, multiples);       \
-    }                                                                                                                   \
-    KERNEL refine_##name(View hessian, View divisors, View scales, View offsets, View moves, View errors, View rounded, \
-                         Grid grid) {                                                                                   \
-        refine_runs<uneven>(hessian, divisors, scales, offsets, moves, errors, rounded, grid);                          \
-    }
-
-PANEL_KERNELS(panel, false)
-#if BLOCK == 32
-PANEL_KERNELS(uneven_panel, true)
-#endif

@@ -13,8 +13,13 @@ pub enum Source {
     Routing,
     /// The Cholesky factor of a small matrix.
     Factor,
-    /// Rounding with error feedback, for blocks of this many weights.
-    Rounding(usize),
+    /// Rounding with error feedback.
+    Rounding {
+        /// Weights that share a scale.
+        block: usize,
+        /// Whether the levels are IQ4's, and not a grid's.
+        is_uneven: bool,
+    },
     /// A causal convolution with this many taps.
     Convolution(usize),
     /// Attention in BF16, for keys and for values of these widths, which are multiples of 16.
@@ -59,7 +64,9 @@ impl Source {
             Self::Rows => (String::new(), files!("rows.cu")),
             Self::Routing => (String::new(), files!("routing.cu")),
             Self::Factor => (String::new(), files!("factor.cu")),
-            Self::Rounding(block) => (format!("#define BLOCK {block}\n"), files!("rounding.cu")),
+            Self::Rounding { block, is_uneven } => {
+                (format!("#define BLOCK {block}\n#define UNEVEN {is_uneven}\n"), files!("rounding.cu"))
+            }
             Self::Convolution(taps) => (format!("#define TAPS {taps}\n"), files!("convolution.cu")),
             Self::Attention(sizes) => (widths(sizes), files!("attention.cuh", "attention.cu")),
             Self::HopperAttention(sizes) => (widths(sizes), files!("attention.cuh", "attention_hopper.cu")),

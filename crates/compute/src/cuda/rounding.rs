@@ -11,6 +11,10 @@ use crate::{Panel, Refinement, View, ViewMut};
 /// A thread takes one output, and small blocks spread few outputs over more of the GPU.
 const ROUNDING_THREADS: usize = 64;
 
+fn source_of(rounding: latentq_codec::Rounding) -> Source {
+    Source::Rounding { block: rounding.block as usize, is_uneven: rounding.is_uneven }
+}
+
 impl Gpu {
     pub fn round_panel(&self, panel: Panel) -> Result<()> {
         let ([count, inputs, outputs], block) = (panel.shape(), panel.rounding.block as usize);
@@ -25,15 +29,15 @@ impl Gpu {
         let (grid, floats, multiples) = (ByValue(panel.rounding.grid), ByValue(floats), ByValue(multiples));
         let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * block);
         self.launch(
-            Source::Rounding(block),
-            if panel.rounding.is_uneven { "round_uneven_panel" } else { "round_panel" },
+            source_of(panel.rounding),
+            "round_panel",
             config,
             &[&factor, &divisors, &weights, &carry, &rounded, &scales, &offsets, &grid, &floats, &multiples],
         )
     }
 
     pub fn refine_panel(&self, panel: Refinement) -> Result<()> {
-        let ([count, inputs, outputs], source) = (panel.shape(), Source::Rounding(panel.rounding.block as usize));
+        let ([count, inputs, outputs], source) = (panel.shape(), source_of(panel.rounding));
         let [hessian, divisors, scales, offsets] =
             [panel.hessian, panel.divisors, panel.scales, panel.offsets].map(|view| view.raw_rows());
         let (moves, errors, rounded, grid) =
@@ -41,7 +45,7 @@ impl Gpu {
         let config = blocks([outputs.div_ceil(ROUNDING_THREADS), count], [ROUNDING_THREADS, 1], inputs * 16);
         self.launch(
             source,
-            if panel.rounding.is_uneven { "refine_uneven_panel" } else { "refine_panel" },
+            "refine_panel",
             config,
             &[&hessian, &divisors, &scales, &offsets, &moves, &errors, &rounded, &grid],
         )

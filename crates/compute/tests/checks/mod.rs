@@ -89,8 +89,9 @@ pub fn kernels_compile(capability: i32) -> Result<()> {
         Source::Convolution(4),
         Source::Latest,
         Source::Attention([192, 128]),
-        Source::Rounding(16),
-        Source::Rounding(128),
+        Source::Rounding { block: 16, is_uneven: false },
+        Source::Rounding { block: 32, is_uneven: true },
+        Source::Rounding { block: 128, is_uneven: false },
     ];
     for source in sources.into_iter().chain(scans).chain(stored).chain(on_hopper) {
         ensure!(compile_kernels(source, capability)?.starts_with(b"\x7fELF"), "{source:?} gave no machine code");
