@@ -31,6 +31,9 @@ struct Loaded {
     functions: HashMap<(Source, &'static str), Arc<CudaFunction>>,
 }
 
+/// A kernel's name, and an event on either side of it.
+type Timing = (&'static str, [CudaEvent; 2]);
+
 pub struct Gpu {
     pub description: String,
     /// The memory that was free when it was opened.
@@ -44,8 +47,8 @@ pub struct Gpu {
     /// The shared memory that a block gets when it asks.
     pub shared_bytes: usize,
     loaded: Mutex<Loaded>,
-    /// An event on either side of each kernel, when `LATENTQ_PROFILE` is set.
-    timings: Option<Mutex<Vec<(&'static str, [CudaEvent; 2])>>>,
+    /// Kept when `LATENTQ_PROFILE` is set.
+    timings: Option<Mutex<Vec<Timing>>>,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
