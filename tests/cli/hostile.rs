@@ -151,6 +151,14 @@ fn a_template_that_loops_is_stopped() {
     scratch.refuses(&format!("quantize model -o out {QUICK}"), &["chat_template.jinja", "did not finish"]);
 }
 
+#[test]
+fn a_template_that_fills_the_memory_is_stopped() {
+    let scratch = Scratch::with("llama");
+    let doubling = "{% set n = namespace(s='x') %}{% for a in range(32) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
+    scratch.write("model/chat_template.jinja", doubling);
+    scratch.refuses(&format!("quantize model -o out --memory 200MB {QUICK}"), &["outgrew 200.0 MB"]);
+}
+
 #[cfg(unix)]
 mod links {
     use std::os::unix::fs::symlink;

@@ -24,6 +24,8 @@ const OTHER_WEIGHTS: [&str; 12] = [
     ".safetensors",
     ".index.json",
 ];
+/// What follows an output's name in that of its work folder.
+pub const WORK_FOLDER_ENDING: &str = ".latentq-work";
 /// Deep enough for any repository, and shallow enough to end a loop of links.
 const MAX_DEPTH: usize = 8;
 
@@ -62,7 +64,9 @@ fn walk(folder: &Path, prefix: &str, depth: usize, names: &mut Vec<String>) -> R
     for entry in folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))? {
         let entry = entry?;
         let (name, path) = (format!("{prefix}{}", entry.file_name().to_string_lossy()), entry.path());
-        if name[prefix.len()..].starts_with('.') || name.ends_with("__pycache__") {
+        if name[prefix.len()..].starts_with('.')
+            || ["__pycache__", WORK_FOLDER_ENDING].iter().any(|end| name.ends_with(end))
+        {
             continue;
         }
         if !path.is_dir() {

@@ -12,7 +12,9 @@ use rayon::prelude::*;
 use crate::checkpoint::INDEX;
 use crate::manifest::Hashes;
 use crate::mapping::Mapping;
-use crate::{ShardPlan, Tensor, digest};
+use crate::places::open_sized;
+use crate::shard_plan::PlannedShard;
+use crate::{Place, Places, ShardPlan, Tensor, digest};
 
 /// Fills planned shards, in any order and from any thread.
 pub struct Writer {
@@ -39,13 +41,19 @@ pub(crate) fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 impl Writer {
-    /// Starts the planned files in an existing folder.
+    /// Starts the planned files in an existing folder. Tensors that an earlier run wrote stay, and all else goes.
+    ///
+    /// Until [`Writer::finish`] the files have no headers, so nothing loads them.
     pub fn create(folder: &Path, plan: ShardPlan) -> Result<Self> {
-        let shards = plan.shards.iter().map(|shard| {
-            let path = folder.join(&shard.name);
-            let started = File::create(&path).and_then(|mut file| file.write_all(&shard.header).map(|()| file));
-            started.map(Mutex::new).with_context(|| cannot_write(&path))
-        });
+        for entry in folder.read_dir().with_context(|| cannot_write(folder))?.flatten() {
+            let (path, is_shard) = (entry.path(), plan.shards.iter().any(|shard| entry.file_name() == *shard.name));
+            if !is_shard {
+                fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).with_context(|| cannot_write(&path))?;
+            }
+        }
+        let open =
+            |shard: &PlannedShard| open_sized(&folder.join(&shard.name), shard.header.len() as u64 + shard.data_bytes);
+        let shards = plan.shards.iter().map(open);
         let (shards, index) = (shards.collect::<Result<_>>()?, plan.index());
         let tensor_hashes = vec![OnceLock::new(); plan.places.len()];
         let mut writer = Self { folder: folder.into(), plan, shards, tensor_hashes, file_hashes: BTreeMap::new() };
@@ -61,12 +69,13 @@ impl Writer {
             self.plan.places.get_full(tensor.name()).with_context(|| format!("{tensor} was not planned"))?;
         let is_new = self.tensor_hashes[index].set(tensor.digest().into()).is_ok();
         ensure!(is_new && place.bytes == tensor.spec.bytes(), "{tensor} is not what was planned");
-        let (shard, mut file) =
-            (&self.plan.shards[place.shard], self.shards[place.shard].lock().expect("no panic while writing"));
-        let written = file
-            .seek(SeekFrom::Start(shard.header.len() as u64 + place.offset))
-            .and_then(|_| file.write_all(&tensor.bytes));
-        written.with_context(|| cannot_write(&self.folder.join(&shard.name)))
+        self.write_at(place.shard, self.plan.shards[place.shard].header.len() as u64 + place.offset, &tensor.bytes)
+    }
+
+    fn write_at(&self, shard: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        let mut file = self.shards[shard].lock().expect("no panic while writing");
+        let written = file.seek(SeekFrom::Start(offset)).and_then(|_| file.write_all(bytes));
+        written.with_context(|| cannot_write(&self.folder.join(&self.plan.shards[shard].name)))
     }
 
     /// Writes a file that holds no tensors. `name` is relative, with `/` between folders.
@@ -88,15 +97,30 @@ impl Writer {
         })
     }
 
-    /// The hashes of all that was written. It fails if a planned tensor was not.
-    pub fn hashes(&self) -> Result<Hashes> {
+    /// Writes the headers, and gives the hashes of all that was written. It fails if a planned tensor was not.
+    pub fn finish(&self) -> Result<Hashes> {
         let tensors = self.plan.places.keys().zip(&self.tensor_hashes).map(|(name, hash)| {
             Ok((name.clone(), hash.get().with_context(|| format!("tensor `{name}` was never written"))?.clone()))
         });
+        let tensors = tensors.collect::<Result<_>>()?;
+        self.plan.shards.iter().enumerate().try_for_each(|(at, shard)| self.write_at(at, 0, &shard.header))?;
         Ok(Hashes {
             headers: self.plan.shards.par_iter().map(|shard| (shard.name.clone(), digest(&shard.header))).collect(),
             files: self.file_hashes.clone(),
-            tensors: tensors.collect::<Result<_>>()?,
+            tensors,
         })
+    }
+}
+
+impl Places for Writer {
+    fn places(&self, name: &str) -> Option<Vec<Place<'_>>> {
+        let (index, _, place) = self.plan.places.get_full(name)?;
+        let (file, start) = (&self.shards[place.shard], self.plan.shards[place.shard].header.len() as u64);
+        Some(vec![Place {
+            file,
+            offset: start + place.offset,
+            bytes: place.bytes as usize,
+            hash: &self.tensor_hashes[index],
+        }])
     }
 }

@@ -266,6 +266,7 @@ impl LoadRules {
                     format!("{target}'s Marlin kernel{when} zeroes its least block scales"),
                 ));
             }
+            inventory.checkpoint.release_pages();
         }
         if target == Target::Transformers
             && unit.stacks.is_some()

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use latentq_pipeline::Event;
+use latentq_pipeline::{Event, Halt, how_to_resume, supervise};
 
 /// Between two plain lines of progress.
 const QUIET: Duration = Duration::from_secs(15);
@@ -19,9 +19,28 @@ struct Phase {
     last_line: Instant,
 }
 
-#[derive(Default)]
 pub struct Console {
-    phase: Mutex<Option<Phase>>,
+    phase: Arc<Mutex<Option<Phase>>>,
+}
+
+impl Default for Console {
+    /// The console also has the last word when the process is interrupted or outgrows its memory.
+    fn default() -> Self {
+        let console = Self { phase: Arc::default() };
+        let last = Self { phase: console.phase.clone() };
+        if let Err(error) = supervise(trim_heap, move |halt, kept| last.halt(halt, kept)) {
+            line(&format!("Ctrl-C may leave files behind, and --memory may not hold: {error}"));
+        }
+        console
+    }
+}
+
+/// mimalloc keeps freed memory for a second, in which a run on a CPU frees several times what it holds.
+fn trim_heap() {
+    unsafe extern "C" {
+        safe fn mi_collect(force: bool);
+    }
+    mi_collect(true);
 }
 
 fn line(text: &str) {
@@ -49,6 +68,13 @@ impl Console {
                 line(&format!("{}: done in {:.2} s", phase.name, phase.bar.elapsed().as_secs_f64()));
             }
         }
+    }
+
+    fn halt(&self, halt: Halt, kept: &[PathBuf]) -> ! {
+        self.finish(false);
+        kept.iter().for_each(|folder| line(&how_to_resume(folder)));
+        line(&format!("error: {halt}"));
+        halt.end_process()
     }
 
     pub fn hear(&self, event: Event) {

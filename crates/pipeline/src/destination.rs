@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
+use latentq_checkpoint::Tensor;
 use latentq_export::Target;
 use latentq_model::{Inventory, Role};
 
 use crate::gguf_output::GgufLayout;
 use crate::output::{Container, Folder, shard_plan};
 use crate::plan::UnitFormat;
+use crate::solver::Piece;
 use crate::staging::Staging;
 use crate::{Events, Recipe, Subject, inspect};
 
@@ -52,7 +54,12 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// Starts the output at [`Staging::folder`].
+    /// The tensors that hold a piece here.
+    pub fn tensors(&self, piece: Piece) -> Vec<Tensor> {
+        if self.gguf.is_some() { piece.into_gguf_tensors() } else { piece.into_packed_tensors() }
+    }
+
+    /// Starts the output at [`Staging::folder`], or goes on with the one that is there.
     pub fn create<'b>(
         &'b self,
         staging: &Staging,

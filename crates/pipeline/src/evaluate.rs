@@ -8,8 +8,8 @@ use latentq_compute::{Device, Divergence, Tensor};
 use latentq_model::{Model, Resident, Run, Stream};
 use serde::Serialize;
 
-use crate::Events;
-use crate::pass::{batches, logit_rows, run_all, stream_capacity};
+use crate::pass::{logit_rows, run_all, run_batches, stream_capacity};
+use crate::{Events, footprint, memory};
 
 /// How far a candidate is from its source.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -93,6 +93,20 @@ pub(crate) fn wave_tokens(model: &Model, device: &Device, length: usize, most: O
     (most.unwrap_or(enough).min(stream_capacity(model, device) / 2) / length).max(1) * length
 }
 
+/// Compares the finished streams of a source and a candidate.
+pub(crate) fn compare_finished(
+    models: [&Model; 2],
+    device: &Device,
+    [expected, found]: &[Vec<Stream>; 2],
+) -> Result<Vec<Divergence>> {
+    let (heads, mut positions) = (Resident::default(), Vec::new());
+    let [reference, other] = models.map(|model| Run::new(model, device, &heads));
+    for (expected, found) in expected.iter().zip(found) {
+        positions.extend(diverge((reference, expected), &[(other, found)])?.concat());
+    }
+    Ok(positions)
+}
+
 /// Compares one wave, and counts a step for each stage of each model and one more.
 pub(crate) fn compare_wave(
     models: [&Model; 2],
@@ -101,15 +115,8 @@ pub(crate) fn compare_wave(
     length: usize,
     events: Events,
 ) -> Result<Vec<Divergence>> {
-    let mut streams = models.map(|_| batches(models[0], device, wave, length));
-    models.iter().zip(&mut streams).try_for_each(|(model, streams)| run_all(model, device, streams, events))?;
-    let (heads, mut positions) = (Resident::default(), Vec::with_capacity(wave.len()));
-    let [reference, other] = models.map(|model| Run::new(model, device, &heads));
-    for (expected, found) in streams[0].iter().zip(&streams[1]) {
-        positions.extend(diverge((reference, expected), &[(other, found)])?.concat());
-    }
-    events.advance(1);
-    Ok(positions)
+    let run = |model| run_batches([models[0], model], device, wave, length, events);
+    compare_finished(models, device, &[run(models[0])?, run(models[1])?]).inspect(|_| events.advance(1))
 }
 
 /// Refuses a candidate whose logits cannot be laid beside the source's.
@@ -123,21 +130,6 @@ pub(crate) fn check_vocabulary(source: impl Display, vocabulary: usize, candidat
     Ok(())
 }
 
-/// How the predictions of `candidate` differ from those of `source` at every position of the sequences.
-pub fn compare(
-    models: [&Model; 2],
-    device: &Device,
-    tokens: &[u32],
-    length: usize,
-    events: Events,
-) -> Result<Vec<Divergence>> {
-    let [source, candidate] = models;
-    check_vocabulary(source.inventory.checkpoint.folder.display(), source.vocabulary(), candidate)?;
-    let waves = tokens.chunks(wave_tokens(source, device, length, None));
-    events.start("Scoring", waves.len() * (source.stages() + candidate.stages() + 1));
-    Ok(waves.map(|wave| compare_wave(models, device, wave, length, events)).collect::<Result<Vec<_>>>()?.concat())
-}
-
 /// The logits at some rows of a finished stream, and the model's prediction there compared with itself.
 pub(crate) fn predict(run: Run, stream: &Stream, rows: Range<usize>) -> Result<(Tensor, Vec<Divergence>)> {
     let logits = run.logits(stream, rows.clone())?;
@@ -149,6 +141,8 @@ pub(crate) fn predict(run: Run, stream: &Stream, rows: Range<usize>) -> Result<(
 /// The `[tokens, vocabulary]` logits of one sequence.
 pub fn logits(model: &Model, device: &Device, tokens: &[u32], events: Events) -> Result<Vec<f32>> {
     ensure!(!tokens.is_empty(), "there are no token ids; give at least one");
+    let result = (tokens.len() * model.vocabulary() * size_of::<f32>()) as u64;
+    memory::require(footprint::scoring(model, device, tokens.len(), 1) + result, "this sequence")?;
     events.start("Running", model.stages());
     let (mut streams, head) = ([Stream::new(tokens, tokens.len())], Resident::default());
     run_all(model, device, &mut streams, events)?;

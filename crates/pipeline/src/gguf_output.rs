@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, ensure};
 use latentq_checkpoint::gguf::CANARY;
 use latentq_checkpoint::manifest::{Hashes, Manifest};
-use latentq_checkpoint::{Matrix, Tensor};
+use latentq_checkpoint::{Matrix, Places, Tensor};
 use latentq_codec::Format;
 use latentq_codec::ggml::BlockType;
 use latentq_export::gguf::{Blueprint, Output, TokenizerKeys};
@@ -17,7 +17,6 @@ use rayon::prelude::*;
 use crate::conversion::gguf::{choose, dropped, write_matrix};
 use crate::output::{Container, audit, changed};
 use crate::plan::UnitFormat;
-use crate::solver::Piece;
 use crate::{Recipe, Subject};
 
 /// The header is laid out before the canary is known, so it keeps this many bytes of JSON's white space for it.
@@ -139,12 +138,12 @@ pub struct GgufFile<'a> {
 }
 
 impl Container for GgufFile<'_> {
-    fn tensors(&self, piece: Piece) -> Vec<Tensor> {
-        piece.into_gguf_tensors()
-    }
-
     fn write(&self, tensor: &Tensor) -> Result<()> {
         self.output.write_named(tensor.name(), &tensor.bytes)
+    }
+
+    fn places(&self) -> &dyn Places {
+        self.output.places()
     }
 
     fn copy_and_audit(&self, stop: &AtomicBool) -> Result<()> {

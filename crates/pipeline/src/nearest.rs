@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use latentq_checkpoint::Matrix;
+use latentq_checkpoint::{Matrix, Weights};
 use latentq_codec::simd::{amax, vectorized};
 use latentq_codec::{Format, Packed, Scalar, Stored, round_to_nearest};
 use latentq_model::Linear;
@@ -33,7 +33,8 @@ fn row_amax(stored: Stored, columns: usize) -> Vec<f32> {
 
 /// Rounds matrices that are fused, and so share a global scale.
 pub fn round_group(parts: &[Matrix], format: Format, model: Scalar) -> Result<Vec<Packed>> {
-    let (stored, mut largest) = (parts.iter().map(Matrix::stored).collect::<Result<Vec<_>>>()?, Vec::new());
+    let weights = parts.iter().map(Matrix::weights).collect::<Result<Vec<_>>>()?;
+    let (stored, mut largest) = (weights.iter().map(Weights::stored).collect::<Vec<_>>(), Vec::new());
     for (part, stored) in parts.iter().zip(&stored) {
         match format.has_divisors() {
             true => largest

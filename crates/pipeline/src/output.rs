@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use latentq_checkpoint::manifest::{Hashes, Manifest};
 use latentq_checkpoint::{
-    ConfigFile, DEFAULT_SHARD_BYTES, ShardPlan, Tensor, Writer, input_scale_tensor, packed_specs, side_files,
+    ConfigFile, DEFAULT_SHARD_BYTES, Places, ShardPlan, Tensor, Writer, in_steps, input_scale_tensor, packed_specs,
+    side_files,
 };
 use latentq_codec::Format;
 use latentq_export::compressed_tensors::{Scheme, quantization_config};
@@ -19,19 +20,25 @@ use latentq_model::{Inventory, Role, Unit};
 use rayon::prelude::*;
 
 use crate::plan::UnitFormat;
-use crate::solver::Piece;
-use crate::{Events, Recipe};
+use crate::work::{Receipt, Rounded, Work};
+use crate::{Events, Recipe, memory};
 
-/// Takes what rounding finds, from any thread.
-pub type Sink<'a> = &'a (dyn Fn(Vec<Piece>) -> Result<()> + Sync);
+/// What an output is sent. One unit's tensors all come before its end, and before any of the next unit's.
+pub enum Parcel {
+    Tensors(Vec<Tensor>),
+    End(Rounded),
+}
+
+/// Takes parcels, from any thread.
+pub type Sink<'a> = &'a (dyn Fn(Parcel) -> Result<()> + Sync);
 
 /// An output in the making, in which every tensor has its place. It is filled in any order and from any thread.
 pub trait Container: Sync {
-    /// The tensors that hold a piece here.
-    fn tensors(&self, piece: Piece) -> Vec<Tensor>;
-
-    /// Puts one of those in its place.
+    /// Puts a tensor in its place.
     fn write(&self, tensor: &Tensor) -> Result<()>;
+
+    /// Those places, some of which an earlier run may have filled.
+    fn places(&self) -> &dyn Places;
 
     /// Writes all that the plan does not round, and [`audit`]s the source, unless it is told to stop.
     fn copy_and_audit(&self, stop: &AtomicBool) -> Result<()>;
@@ -86,14 +93,7 @@ pub fn shard_plan(inventory: &Inventory, formats: &[Option<UnitFormat>], recipe:
 
 /// Checks and hashes the whole source, so that a NaN deep in it stops the run early. `then` gets each sound tensor.
 pub fn audit(inventory: &Inventory, stop: &AtomicBool, then: impl Fn(&Tensor) -> Result<()>) -> Result<()> {
-    const STEP_BYTES: usize = 256 << 20;
-    let mut tensors = inventory.checkpoint.tensors().peekable();
-    while tensors.peek().is_some() && !stop.load(Ordering::Relaxed) {
-        let (mut step, mut bytes) = (Vec::new(), 0);
-        while let Some(tensor) = tensors.next_if(|_| bytes < STEP_BYTES) {
-            bytes += tensor.bytes.len();
-            step.push(tensor);
-        }
+    for step in in_steps(inventory.checkpoint.tensors()).take_while(|_| !stop.load(Ordering::Relaxed)) {
         let audit = |tensor: &&Arc<Tensor>| {
             tensor.digest();
             if inventory.role_of(tensor) == Role::Other { None } else { tensor.check_finite().err() }
@@ -127,11 +127,11 @@ fn write_side_files(
     )?;
     let (taken, left) = side_files(checkpoint)?;
     for name in taken {
-        let path = checkpoint.folder.join(&name);
-        writer.write_file(&name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
+        writer.copy_file(&name, &checkpoint.folder.join(&name))?;
     }
     if !left.is_empty() {
-        events.note(format!("Not copied, as other forms of the weights or linked folders: {}", left.join(", ")));
+        events
+            .note(format!("Not copied, as other forms of the weights or links out of the model: {}", left.join(", ")));
     }
     Ok(())
 }
@@ -152,6 +152,7 @@ impl<'a> Folder<'a> {
         path: &Path,
         events: Events,
     ) -> Result<Self> {
+        fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
         let mut writer = Writer::create(path, shard_plan(inventory, formats, recipe))?;
         write_side_files(inventory, formats, recipe, &mut writer, events)?;
         Ok(Self { inventory, formats, path: path.into(), writer })
@@ -159,12 +160,12 @@ impl<'a> Folder<'a> {
 }
 
 impl Container for Folder<'_> {
-    fn tensors(&self, piece: Piece) -> Vec<Tensor> {
-        piece.into_packed_tensors()
-    }
-
     fn write(&self, tensor: &Tensor) -> Result<()> {
         self.writer.write(tensor)
+    }
+
+    fn places(&self) -> &dyn Places {
+        &self.writer
     }
 
     fn copy_and_audit(&self, stop: &AtomicBool) -> Result<()> {
@@ -177,7 +178,7 @@ impl Container for Folder<'_> {
     }
 
     fn close(&self) -> Result<Hashes> {
-        self.writer.hashes()
+        self.writer.finish()
     }
 
     fn seal(&self, manifest: Manifest) -> Result<()> {
@@ -185,38 +186,56 @@ impl Container for Folder<'_> {
     }
 }
 
+/// Writes what arrives, and leaves a receipt for each unit.
+fn drain(container: &dyn Container, work: &Work, parcels: Receiver<Parcel>) -> Result<()> {
+    let mut stored = Vec::new();
+    for parcel in parcels {
+        match parcel {
+            Parcel::Tensors(tensors) => {
+                tensors.iter().try_for_each(|tensor| container.write(tensor))?;
+                stored.extend(tensors.iter().map(|tensor| (tensor.name().to_owned(), tensor.bytes.len())));
+            }
+            Parcel::End(rounded) => {
+                let mut receipt = Receipt { rounded, tensors: std::mem::take(&mut stored), hash: String::new() };
+                receipt.hash = container.places().hash_of(&receipt.names()).expect("they were just written");
+                work.record_written(&receipt)?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Fills an output. Copying, writing and syncing each have a thread, so that they overlap with `solve` and `verify`.
-pub fn write<T, U>(
-    writer: &dyn Container,
-    solve: impl FnOnce(Sink) -> Result<T>,
-    verify: impl FnOnce(T, Hashes) -> Result<U>,
-) -> Result<U> {
-    let stop = &AtomicBool::new(false);
+pub fn write<T>(
+    container: &dyn Container,
+    work: &Work,
+    solve: impl FnOnce(Sink) -> Result<()>,
+    verify: impl FnOnce(Hashes) -> Result<T>,
+) -> Result<T> {
+    // A parcel takes up to about a tenth of a GiB.
+    let (stop, waiting) = (&AtomicBool::new(false), (memory::cap() >> 30).min(16) as usize);
     let stopping = |result: Result<()>| result.inspect_err(|_| stop.store(true, Ordering::Relaxed));
     thread::scope(|scope| {
-        let ((sender, batches), (working, ticks)) = (mpsc::sync_channel::<Vec<Tensor>>(16), mpsc::channel::<()>());
-        let copier = scope.spawn(|| stopping(writer.copy_and_audit(stop)));
-        let drain =
-            scope.spawn(move || stopping(batches.into_iter().flatten().try_for_each(|tensor| writer.write(&tensor))));
+        let ((sender, parcels), (working, ticks)) = (mpsc::sync_channel(waiting), mpsc::channel::<()>());
+        let copier = scope.spawn(|| stopping(container.copy_and_audit(stop)));
+        let drain = scope.spawn(move || stopping(drain(container, work, parcels)));
         let syncer = scope.spawn(move || {
             while ticks.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
-                stopping(writer.sync())?;
+                stopping(container.sync())?;
             }
-            writer.sync()
+            container.sync()
         });
-        let solved = solve(&|pieces| {
-            let tensors: Vec<_> = pieces.into_par_iter().flat_map_iter(|piece| writer.tensors(piece)).collect();
-            tensors.par_iter().for_each(|tensor| _ = tensor.digest());
-            sender.send(tensors).ok().filter(|()| !stop.load(Ordering::Relaxed)).ok_or_else(|| anyhow!("stopped"))
+        let solved = solve(&|parcel| {
+            sender.send(parcel).ok().filter(|()| !stop.load(Ordering::Relaxed)).ok_or_else(|| anyhow!("stopped"))
         });
         stop.fetch_or(solved.is_err(), Ordering::Relaxed);
         drop(sender);
         let finish = |thread: thread::ScopedJoinHandle<Result<()>>| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         };
-        let written = finish(copier).and(finish(drain));
+        let closed = finish(copier).and(finish(drain)).and(solved).and_then(|()| container.close());
         drop(working);
-        let verified = written.and(solved).and_then(|solved| verify(solved, writer.close()?));
+        let verified = closed.and_then(verify);
         finish(syncer).and(verified)
     })
 }

@@ -2,24 +2,23 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use latentq_checkpoint::Checkpoint;
-use latentq_checkpoint::manifest::{Choice, Manifest};
-use latentq_compute::{Device, Precision};
+use anyhow::Result;
+use latentq_checkpoint::manifest::Choice;
+use latentq_checkpoint::{Checkpoint, NotFinite};
 use latentq_export::Target;
-use latentq_model::{Model, Resident, Role, Run, Stream};
-use latentq_text::Windows;
-use serde::Serialize;
+use latentq_model::{Model, Role, Unit};
+use serde::{Deserialize, Serialize};
 
+use crate::bench::Bench;
 use crate::destination::Destination;
-use crate::evaluate::diverge;
-use crate::output::{Container, Sink};
-use crate::pass::{batches, run_all};
 use crate::plan::{Plan, Planner};
-use crate::sensitivity::{UnitCosts, predict};
-use crate::staging::Staging;
-use crate::text::{Sample, Texts};
-use crate::{Events, Method, Recipe, Score, Sensitivity, Subject, Validation, canary, output, rounding};
+use crate::produce::Production;
+use crate::sensitivity::UnitCosts;
+use crate::work::{Job, Work, how_to_resume};
+use crate::{Events, PRODUCER, Recipe, Score, Sensitivity, Step, Subject, memory, resources};
+
+const SENSITIVITY: &str = "sensitivity.json";
+const ATTEMPT: &str = "attempt.json";
 
 /// How far under `--max-kl` each attempt aims. Every miss costs a whole run, so the last takes no chances.
 const KL_MARGINS: [f64; 3] = [0.9, 0.8, 0.5];
@@ -61,165 +60,189 @@ pub struct Outcome {
     pub written: bool,
 }
 
-/// What a calibrated run needs.
-struct Bench<'a> {
-    model: &'a Model,
-    device: Device,
-    texts: Texts,
+/// One try at `--max-kl`, or the only try at anything else.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Attempt {
+    number: usize,
+    /// The predicted KL that the plan must stay under.
+    aim: Option<f64>,
 }
 
-/// Quantizes the checkpoint in `source` into `target`, a new folder or GGUF file.
-pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -> Result<Outcome> {
+impl Attempt {
+    fn first(recipe: &Recipe) -> Self {
+        Self { number: 0, aim: recipe.max_kl.map(|limit| limit * KL_MARGINS[0]) }
+    }
+
+    /// The one that follows if this one's plan measured `excess` times the limit.
+    fn next(self, plan: &Plan, excess: f64) -> Option<Self> {
+        let number = self.number.checked_add(1)?;
+        Some(Self { number, aim: Some(plan.predicted_kl? / excess * KL_MARGINS.get(number)?) })
+    }
+}
+
+/// A request that nothing in the source's headers speaks against.
+struct Request<'a> {
+    source: &'a Path,
+    target: &'a Path,
+    subject: &'a Subject,
+    destination: &'a Destination<'a>,
+    planner: Planner<'a>,
+}
+
+fn with_request<T>(source: &Path, target: &Path, recipe: &Recipe, job: impl FnOnce(Request) -> Result<T>) -> Result<T> {
     let implied = target.extension().filter(|ending| ending.eq_ignore_ascii_case("gguf")).map(|_| Target::LlamaCpp);
     let recipe = &Recipe { target: recipe.target.or(implied), ..recipe.clone() };
     recipe.check()?;
     let checkpoint = Checkpoint::open(source)?;
-    let subject = match recipe.is_calibrated() || recipe.rule.is_empty() {
+    let subject = &match recipe.is_calibrated() || recipe.rule.is_empty() {
         true => Subject::Known(Box::new(Model::describe(checkpoint)?)),
         false => Subject::describe(checkpoint)?,
     };
-    let (inventory, destination) = (subject.inventory(), Destination::new(&subject, recipe)?);
+    let destination = &Destination::new(subject, recipe)?;
     if !recipe.dry_run {
         destination.check(target, source)?;
     }
-    let planner = Planner::new(&destination)?;
-    let mut sensitivity = recipe.sensitivity.as_deref().map(|path| Sensitivity::read(path, inventory)).transpose()?;
-    let unmeasured = if sensitivity.is_none() { planner.units_to_measure()? } else { Vec::new() };
+    job(Request { source, target, subject, destination, planner: Planner::new(destination)? })
+}
 
-    let model = subject.model().filter(|_| recipe.is_calibrated() && !(recipe.dry_run && unmeasured.is_empty()));
-    let bench = model.map(|model| {
-        let device = recipe.compute.open(Precision::Fast, events)?;
-        let texts = Texts::read(model, &device, &recipe.data, &recipe.text, recipe.compute.seed.unwrap_or(0), events)?;
-        anyhow::Ok(Bench { model, device, texts })
-    });
-    let bench = bench.transpose()?;
-    if let Some(Bench { model, device, texts }) = bench.as_ref().filter(|_| !unmeasured.is_empty()) {
-        let sample = Sample::new(model, device, &texts.calibration, None);
-        sensitivity =
-            Some(predict(model, device, &sample, Method::Calibrated, &unmeasured, &planner.formats(), events)?);
-    }
+/// Fails on whatever [`quantize`] would refuse from the source's headers alone.
+pub fn check_request(source: &Path, target: &Path, recipe: &Recipe) -> Result<()> {
+    with_request(source, target, recipe, |_| Ok(()))
+}
 
-    let mut plan = planner.plan(sensitivity.as_ref(), recipe.max_kl.map(|limit| limit * KL_MARGINS[0]))?;
-    let mut outcome = Outcome::default();
-    for attempt in (1..=KL_MARGINS.len()).take_while(|_| !recipe.dry_run) {
-        let staging = Staging::new(target)?;
-        outcome = produce(&destination, bench.as_ref(), &plan, &staging, events)?;
-        let miss = outcome.kl.zip(recipe.max_kl).filter(|(kl, limit)| kl > limit);
-        if let (Some((kl, limit)), Some(predicted), Some(margin)) = (miss, plan.predicted_kl, KL_MARGINS.get(attempt)) {
-            let stricter = planner.plan(sensitivity.as_ref(), Some(predicted * limit / kl * margin))?;
-            if stricter.formats != plan.formats {
-                events.note(format!("The KL is {kl:.5}, above the limit of {limit}; planning again"));
-                plan = stricter;
-                continue;
+/// Quantizes the checkpoint in `source` into `target`, a new folder or GGUF file. It resumes an interrupted run.
+pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -> Result<Outcome> {
+    quantize_step(source, target, recipe, Step::Whole, events)
+}
+
+/// Does one step of that.
+pub fn quantize_step(source: &Path, target: &Path, recipe: &Recipe, step: Step, events: Events) -> Result<Outcome> {
+    recipe.compute.host.apply();
+    with_request(source, target, recipe, |request| {
+        if recipe.dry_run {
+            return request.dry_run(events);
+        }
+        let work = Work::open(target, step)?;
+        let logged = |event| {
+            work.hear(&event);
+            events.0(event);
+        };
+        request.run(&work, step, Events(&logged)).inspect_err(|error| {
+            work.log(&format!("error: {error:#}"));
+            if error.is::<NotFinite>() {
+                work.staging.keep(false);
+            } else if work.staging.is_kept() && step.plans() {
+                events.note(how_to_resume(work.staging.root()));
             }
-        }
-        destination.check(target, source)?;
-        staging.publish()?;
-        (outcome.missed_max_kl, outcome.written) = (miss.is_some(), true);
-        break;
-    }
-    if let Some(bench) = &bench {
-        events.report_timings(&bench.device);
-    }
-    Ok(Outcome {
-        family: inventory.family,
-        bytes: plan.bytes,
-        source_bytes: inventory.checkpoint.bytes(),
-        bits: plan.bytes as f64 * 8.0 / destination.parameters() as f64,
-        predicted_kl: plan.predicted_kl,
-        plan: plan.choices,
-        sensitivity: sensitivity.map(|found| found.units).unwrap_or_default(),
-        carried_tensors: subject.model().filter(|_| destination.carries_unused()).map_or(0, |_| {
-            inventory.checkpoint.tensors().filter(|tensor| inventory.role_of(tensor) == Role::Other).count()
-        }),
-        warnings: plan.warnings,
-        ..outcome
-    })
-}
-
-/// Writes a whole output, and checks and scores it from its files.
-fn produce(
-    destination: &Destination,
-    bench: Option<&Bench>,
-    plan: &Plan,
-    staging: &Staging,
-    events: Events,
-) -> Result<Outcome> {
-    let (Destination { inventory, recipe, .. }, container) =
-        (destination, destination.create(staging, &plan.formats, events)?);
-    let solve = |sink: Sink| {
-        let Some(Bench { model, device, texts }) = bench else {
-            return rounding::to_nearest(inventory, &plan.formats, sink, events).map(|()| None);
-        };
-        let calibrate = || rounding::calibrated(model, device, &texts.calibration, &plan.formats, recipe, sink, events);
-        let expect = || run_held_out(model, device, &texts.held_out, Events::SILENT);
-        if !device.is_gpu() {
-            return Ok(Some((calibrate()?, None)));
-        }
-        // The source's side of the score fills the gaps that calibration leaves on a GPU.
-        std::thread::scope(|scope| {
-            let (expected, coverage) = (scope.spawn(expect), calibrate()?);
-            Ok(Some((coverage, Some(expected.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))))
         })
-    };
-    output::write(&*container, solve, |solved, hashes| {
-        let (calibration, expected) = solved.unzip();
-        let manifest = Manifest {
-            producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
-            source_fingerprint: inventory.checkpoint.fingerprint(),
-            options: recipe.for_manifest(),
-            plan: plan.choices.clone(),
-            calibration,
-            hashes,
-            ..Manifest::default()
-        };
-        verify(bench, expected.flatten(), manifest, &*container, &staging.folder(), events)
     })
 }
 
-fn run_held_out(model: &Model, device: &Device, text: &Windows, events: Events) -> Result<Vec<Stream>> {
-    let mut streams = batches(model, device, &text.tokens, text.length);
-    run_all(model, &device.at(Precision::Exact), &mut streams, events)?;
-    Ok(streams)
-}
-
-/// Validates and scores a written output, and completes it with its manifest.
-fn verify(
-    bench: Option<&Bench>,
-    expected: Option<Vec<Stream>>,
-    mut manifest: Manifest,
-    container: &dyn Container,
-    path: &Path,
-    events: Events,
-) -> Result<Outcome> {
-    events.start("Validating", 1);
-    let (validation, written) = Validation::of_files(path, Some(&manifest.hashes));
-    ensure!(validation.ok, "the output failed validation and was removed: {}", validation.problems[0]);
-
-    let mut score = None;
-    if let Some(Bench { model, device, texts: Texts { held_out, .. } }) = bench {
-        let written = written.as_ref().and_then(Subject::model).context("the output cannot be run")?;
-        events.start("Scoring", model.stages() * if expected.is_some() { 1 } else { 2 });
-        let expected = expected.map_or_else(|| run_held_out(model, device, held_out, events), Ok)?;
-        let (found, device, heads) =
-            (run_held_out(written, device, held_out, events)?, device.at(Precision::Exact), Resident::default());
-        let [source, candidate] = [model, written].map(|model| Run::new(model, &device, &heads));
-        let mut positions = Vec::new();
-        for (expected, found) in expected.iter().zip(&found) {
-            positions.extend(diverge((source, expected), &[(candidate, found)])?.concat());
-        }
-        manifest.canary = canary::record(&held_out.tokens, &positions, held_out.length);
-        score = Some(Score::new(&positions, held_out.length));
+impl<'a> Request<'a> {
+    fn bench(&self, events: Events) -> Result<Option<Bench<'a>>> {
+        let recipe = self.destination.recipe;
+        self.subject
+            .model()
+            .filter(|_| recipe.is_calibrated())
+            .map(|model| Bench::open(model, recipe, events))
+            .transpose()
     }
-    let units = || manifest.calibration.iter().flat_map(|coverage| coverage.units.values());
-    let outcome = Outcome {
-        kl: score.map(|score| score.kl),
-        score,
-        unreached_experts: units().map(|unit| unit.unreached_experts.len()).sum(),
-        failed_factorizations: units().map(|unit| unit.failed_factorizations).sum(),
-        ..Outcome::default()
-    };
-    drop(written);
-    container.seal(manifest)?;
-    Ok(outcome)
+
+    fn given_sensitivity(&self) -> Result<Option<Sensitivity>> {
+        let Destination { inventory, recipe, .. } = self.destination;
+        recipe.sensitivity.as_deref().map(|path| Sensitivity::read(path, inventory)).transpose()
+    }
+
+    fn units_to_measure(&self, known: Option<&Sensitivity>) -> Result<Vec<&'a Unit>> {
+        let is_wanted = known.is_none() && self.destination.recipe.is_calibrated();
+        if is_wanted { self.planner.units_to_measure() } else { Ok(Vec::new()) }
+    }
+
+    fn dry_run(&self, events: Events) -> Result<Outcome> {
+        let mut sensitivity = self.given_sensitivity()?;
+        let unmeasured = self.units_to_measure(sensitivity.as_ref())?;
+        if let Some(bench) = if unmeasured.is_empty() { None } else { self.bench(events)? } {
+            sensitivity = Some(bench.measure(&unmeasured, &self.planner.formats(), events)?);
+        }
+        let plan = self.planner.plan(sensitivity.as_ref(), Attempt::first(self.destination.recipe).aim)?;
+        Ok(self.describe(plan, sensitivity, Outcome::default()))
+    }
+
+    fn run(&self, work: &Work, step: Step, events: Events) -> Result<Outcome> {
+        let (Self { destination, planner, .. }, recipe) = (self, self.destination.recipe);
+        let (given, bench) = (self.given_sensitivity()?, self.bench(events)?);
+        memory::spill_into(Some(recipe.compute.spill_folder.clone().unwrap_or_else(|| work.staging.root().into())));
+        let job = Job {
+            producer: PRODUCER.into(),
+            source: destination.inventory.checkpoint.stamp(),
+            options: recipe.for_manifest(),
+            on_gpu: bench.as_ref().is_some_and(|bench| bench.device.is_gpu()),
+            text: bench.as_ref().map(Bench::tokens_hash),
+        };
+        work.dedicate(&job, events)?;
+
+        let mut sensitivity = given.or_else(|| work.load(SENSITIVITY));
+        let unmeasured = self.units_to_measure(sensitivity.as_ref())?;
+        let require = |plan: &Plan| resources::require(destination, bench.as_ref(), plan, work, step);
+        if let Some(bench) = bench.as_ref().filter(|_| !unmeasured.is_empty()) {
+            work.require_planner()?;
+            // Measuring changes a plan's size little, unless the plan is for a KL.
+            planner.plan(None, None).ok().filter(|_| recipe.max_kl.is_none()).map_or(Ok(()), |plan| require(&plan))?;
+            work.save(SENSITIVITY, sensitivity.insert(bench.measure(&unmeasured, &planner.formats(), events)?))?;
+        }
+        let mut attempt = work.load(ATTEMPT).unwrap_or(Attempt::first(recipe));
+        // Whatever the remedy, it is another job.
+        let mut plan = planner.plan(sensitivity.as_ref(), attempt.aim).inspect_err(|_| work.staging.keep(false))?;
+        require(&plan)?;
+
+        let carry_out = |plan: &Plan, action: &dyn Fn(Production) -> Result<Outcome>| {
+            let with = |bench: Option<&Bench>| action(Production { destination, bench, plan, work, events });
+            bench.as_ref().map_or_else(|| with(None), |bench| bench.shrinking(events, |bench| with(Some(bench))))
+        };
+        let outcome = match step {
+            Step::Plan => work.save(ATTEMPT, &attempt).map(|()| Outcome::default())?,
+            Step::Solve { task, tasks } => carry_out(&plan, &|production| production.solve_task(task, tasks))?,
+            Step::Whole | Step::Assemble { .. } => {
+                Production { destination, bench: None, plan: &plan, work, events }.require_parts(step)?;
+                loop {
+                    let outcome = carry_out(&plan, &|production| production.produce())?;
+                    let miss = outcome.kl.zip(recipe.max_kl).filter(|(kl, limit)| kl > limit);
+                    if let Some((kl, limit)) = miss
+                        && let Some(next) = attempt.next(&plan, kl / limit)
+                        && let stricter = planner.plan(sensitivity.as_ref(), next.aim)?
+                        && stricter.formats != plan.formats
+                    {
+                        events.note(format!("The KL is {kl:.5}, above the limit of {limit}; planning again"));
+                        work.save(ATTEMPT, &next)?;
+                        (attempt, plan) = (next, stricter);
+                        continue;
+                    }
+                    destination.inventory.checkpoint.check_unchanged()?;
+                    destination.check(self.target, self.source)?;
+                    work.staging.publish()?;
+                    break Outcome { missed_max_kl: miss.is_some(), written: true, ..outcome };
+                }
+            }
+        };
+        bench.iter().for_each(|bench| events.report_timings(&bench.device));
+        Ok(self.describe(plan, sensitivity, outcome))
+    }
+
+    fn describe(&self, plan: Plan, sensitivity: Option<Sensitivity>, outcome: Outcome) -> Outcome {
+        let (destination, inventory) = (self.destination, self.destination.inventory);
+        Outcome {
+            family: inventory.family,
+            bytes: plan.bytes,
+            source_bytes: inventory.checkpoint.bytes(),
+            bits: plan.bytes as f64 * 8.0 / destination.parameters() as f64,
+            predicted_kl: plan.predicted_kl,
+            plan: plan.choices,
+            sensitivity: sensitivity.map(|found| found.units).unwrap_or_default(),
+            carried_tensors: self.subject.model().filter(|_| destination.carries_unused()).map_or(0, |_| {
+                inventory.checkpoint.tensors().filter(|tensor| inventory.role_of(tensor) == Role::Other).count()
+            }),
+            warnings: plan.warnings,
+            ..outcome
+        }
+    }
 }

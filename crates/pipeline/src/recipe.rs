@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use latentq_checkpoint::read_text;
+use latentq_checkpoint::read_toml_text;
 use latentq_codec::Format;
 use latentq_compute::{Device, DeviceChoice, Precision};
 use latentq_export::Target;
@@ -15,7 +15,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Events;
+use crate::{Events, MemoryOption, memory};
 
 /// A size, written as `900MB`, `4GiB` or a plain number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +67,7 @@ pub enum Activations {
 
 /// Where and how to compute.
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Computing")]
 pub struct DeviceOptions {
     /// auto, cpu, cuda or cuda:N [default: auto]
@@ -81,13 +82,34 @@ pub struct DeviceOptions {
     /// The accuracy of matrix products [default: fast for calibration, exact for scores]
     #[arg(long, ignore_case = true)]
     pub precision: Option<Precision>,
+    /// The cap on host memory.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub host: MemoryOption,
+    /// The GPU memory to size batches for [default: what is free]
+    #[arg(long, value_name = "BYTES")]
+    pub gpu_memory: Option<Bytes>,
+    /// Where activations go that do not fit in memory [default: beside the output, or the temporary folder]
+    #[arg(long, value_name = "DIR")]
+    pub spill_folder: Option<PathBuf>,
+}
+
+/// Batches decide the last bits of sums, so they must not follow every small change in a GPU's free memory.
+fn rounded_down(bytes: u64) -> u64 {
+    let step = 1 << bytes.max(8).ilog2() >> 3;
+    bytes / step * step
 }
 
 impl DeviceOptions {
     /// Opens the device and says which it is.
     pub fn open(&self, default: Precision, events: Events) -> Result<Device> {
         let choice = self.device.as_deref().map_or(Ok(DeviceChoice::Auto), str::parse).map_err(anyhow::Error::msg)?;
-        let device = Device::open(choice, self.precision.unwrap_or(default))?;
+        let mut device = Device::open(choice, self.precision.unwrap_or(default))?;
+        if device.is_gpu() {
+            device = device.limited(self.gpu_memory.map_or(rounded_down(device.working_memory()), |given| given.0));
+        }
+        self.host.apply();
+        memory::spill_into(self.spill_folder.clone());
         let why = match (device.why_no_gpu(), choice) {
             (Some(why), _) => format!(", because {why}"),
             (None, DeviceChoice::Auto) => ", the first GPU".into(),
@@ -209,9 +231,10 @@ impl Recipe {
     /// Reads a TOML file, or the stock recipe of that name. Its paths are relative to its own folder.
     pub fn read(path: &Path) -> Result<Self> {
         let stock = latentq_calibration::RECIPES.iter().find(|(name, _)| path == Path::new(name) && !path.is_file());
-        let text = stock.map_or_else(|| read_text(path), |(_, text)| Ok((*text).into()))?;
+        let text = stock.map_or_else(|| read_toml_text(path), |(_, text)| Ok((*text).into()))?;
         let mut recipe = Self::parse(&text).with_context(|| format!("{} is not a valid recipe", path.display()))?;
-        for file in recipe.data.calibration.iter_mut().chain(&mut recipe.text).chain(&mut recipe.sensitivity) {
+        let files = recipe.data.calibration.iter_mut().chain(&mut recipe.text).chain(&mut recipe.sensitivity);
+        for file in files.chain(&mut recipe.compute.spill_folder) {
             *file = path.with_file_name("").join(&*file);
         }
         Ok(recipe)
@@ -226,7 +249,9 @@ impl Recipe {
                 known.get(&key).with_context(|| format!("unknown key `{spelling}`; use one of {}", keys.join(", ")))?;
             match &mut value {
                 toml::Value::String(_) if default.is_array() => value = toml::Value::Array(vec![value]),
-                toml::Value::String(name) if key != "sensitivity" => name.make_ascii_lowercase(),
+                toml::Value::String(name) if !["sensitivity", "spill-folder"].contains(&key.as_str()) => {
+                    name.make_ascii_lowercase()
+                }
                 _ => {}
             }
             // Key by key, since an error inside a flattened structure would not say where it is.
@@ -254,7 +279,8 @@ impl Recipe {
         for file in recipe.data.calibration.iter_mut().chain(&mut recipe.text).chain(&mut recipe.sensitivity) {
             *file = file.file_name().unwrap_or_default().into();
         }
-        recipe.compute.threads = None;
+        let DeviceOptions { seed, precision, .. } = self.compute;
+        recipe.compute = DeviceOptions { seed, precision, ..DeviceOptions::default() };
         recipe.entries().into_iter().filter(|(_, value)| is_set(value)).collect()
     }
 

@@ -1,12 +1,34 @@
-//! Outputs appear whole or not at all: they are made beside their place, and renamed into it.
+//! Outputs appear whole or not at all: they are made in a locked work folder beside their place, and renamed into it.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use latentq_checkpoint::manifest::Manifest;
-use tempfile::{Builder, TempDir};
+use latentq_checkpoint::{WORK_FOLDER_ENDING, gguf};
+use same_file::Handle;
+
+use crate::Bytes;
+
+const LOCK: &str = "lock";
+
+/// This process's work folders, and whether each is worth keeping. Whoever moves or removes one holds the lock.
+static OPEN: Mutex<BTreeMap<PathBuf, bool>> = Mutex::new(BTreeMap::new());
+
+fn open_folders() -> MutexGuard<'static, BTreeMap<PathBuf, bool>> {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Removes the work folders that are not worth keeping, and shows `then` the others. Nothing is published meanwhile.
+pub fn abandon_all(then: impl FnOnce(&[PathBuf])) {
+    let mut folders = open_folders();
+    // A thread that is still at work may add a file to a folder that is being removed.
+    folders.retain(|folder, is_kept| *is_kept || !(0..3).any(|_| remove_work_folder(folder).is_ok()));
+    then(&folders.keys().cloned().collect::<Vec<_>>());
+}
 
 fn parent_of(path: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(path).with_context(|| format!("`{}` is not a path", path.display()))?;
@@ -15,15 +37,10 @@ fn parent_of(path: &Path) -> Result<PathBuf> {
     Ok(parent.into())
 }
 
-fn hidden_folder(beside: &Path) -> Result<TempDir> {
-    let folder = Builder::new().prefix(".latentq-").tempdir_in(parent_of(beside)?);
-    folder.with_context(|| format!("cannot write beside {}; check the permissions", beside.display()))
-}
-
 /// Replaces a file with `parts`, end to end, or leaves it as it was.
 pub fn write_atomically(path: &Path, parts: &[&[u8]]) -> Result<()> {
     let write = || {
-        let folder = hidden_folder(path)?;
+        let folder = tempfile::Builder::new().prefix(".latentq-").tempdir_in(parent_of(path)?)?;
         let mut file = File::create(folder.path().join("new"))?;
         parts.iter().try_for_each(|part| file.write_all(part))?;
         file.sync_all()?;
@@ -32,30 +49,83 @@ pub fn write_atomically(path: &Path, parts: &[&[u8]]) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// An output folder or file in the making. Dropping it removes all of it.
+/// Removes a file or a folder, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+fn empty_but_for_lock(folder: &Path) -> Result<()> {
+    let entries = folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))?;
+    entries.flatten().filter(|entry| entry.file_name() != LOCK).try_for_each(|entry| remove(&entry.path()))
+}
+
+/// The lock goes last, since it marks the folder as ours.
+fn remove_work_folder(folder: &Path) -> Result<()> {
+    empty_but_for_lock(folder).and_then(|()| remove(folder))
+}
+
+/// Locks a file until the handle is dropped or the process ends. Others may hold a `shared` lock too.
+pub fn lock(path: &Path, shared: bool) -> Result<Handle> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    let file = file.with_context(|| format!("cannot write {}; check the permissions", path.display()))?;
+    let is_taken = match if shared { file.try_lock_shared() } else { file.try_lock() } {
+        // Some cluster file systems are mounted without locks.
+        Err(TryLockError::Error(error)) if error.kind() != ErrorKind::Unsupported => {
+            bail!("cannot lock {}: {error}", path.display())
+        }
+        result => matches!(result, Err(TryLockError::WouldBlock)),
+    };
+    // A run that has just ended may have removed the file between our opening and our locking it.
+    let handle = Handle::from_file(file)?;
+    let is_ours = !is_taken && Handle::from_path(path).is_ok_and(|named| named == handle);
+    ensure!(is_ours, "another run holds the lock {}; wait for it, or choose another output", path.display());
+    Ok(handle)
+}
+
+/// What a file, or the files directly in a folder, take on the disk. Holes take nothing.
+pub fn allocated(path: &Path) -> u64 {
+    let size = |path: &Path| File::open(path).and_then(|file| fs4::FileExt::allocated_size(&file)).unwrap_or(0);
+    path.read_dir().map_or_else(|_| size(path), |entries| entries.flatten().map(|entry| size(&entry.path())).sum())
+}
+
+/// Fails unless the disk of `folder` has room for `needed` more bytes.
+pub fn require_space(folder: &Path, needed: u64) -> Result<()> {
+    ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+    let (free, folder) = (fs4::available_space(folder).unwrap_or(u64::MAX), folder.display());
+    ensure!(needed <= free, "{folder} needs {} more of its disk, which has {} free", Bytes(needed), Bytes(free));
+    Ok(())
+}
+
+/// An output folder or file in the making. Dropping it removes all of it, unless it is to be kept.
 pub struct Staging {
-    scratch: TempDir,
+    root: PathBuf,
     target: PathBuf,
+    lock: Option<Handle>,
+    shared: bool,
 }
 
 impl Staging {
     fn check_apart(target: &Path, source: &Path) -> Result<()> {
-        let (absolute, source) =
-            (std::path::absolute(target).context("the output needs a name")?, source.canonicalize()?);
-        let existing = absolute.ancestors().find_map(|ancestor| ancestor.canonicalize().ok()).unwrap_or_default();
-        let overlaps = existing.starts_with(&source) || (target.exists() && source.starts_with(&existing));
-        ensure!(!overlaps, "{} overlaps the source {}; write somewhere else", target.display(), source.display());
+        let source = source.canonicalize()?;
+        for place in [target, &Self::work_folder(target)?] {
+            let absolute = std::path::absolute(place)?;
+            let existing = absolute.ancestors().find_map(|ancestor| ancestor.canonicalize().ok()).unwrap_or_default();
+            let overlaps = existing.starts_with(&source) || (place.exists() && source.starts_with(&existing));
+            ensure!(!overlaps, "{} overlaps the source {}; write somewhere else", place.display(), source.display());
+        }
         Ok(())
     }
 
-    /// Refuses a place for a GGUF file that holds anything but, under `force`, another.
+    /// Refuses a place for a GGUF file that holds anything but, under `force`, an earlier output.
     pub fn check_gguf(target: &Path, source: &Path, force: bool) -> Result<()> {
+        Self::check_apart(target, source)?;
         if target.exists() {
-            Self::check_apart(target, source)?;
-            let mut magic = [0; 4];
-            let is_gguf = target.is_file() && File::open(target)?.read_exact(&mut magic).is_ok() && magic == *b"GGUF";
-            ensure!(is_gguf, "{} exists and is not a GGUF file; name a new file", target.display());
-            ensure!(force, "{} exists; pass --force to replace it", target.display());
+            let (is_ours, name) = (gguf::File::open(target).is_ok(), target.display());
+            ensure!(is_ours, "{name} exists and is not a GGUF file as latentq wrote it; name a new file");
+            ensure!(force, "{name} exists; pass --force to replace it");
         }
         Ok(())
     }
@@ -74,34 +144,102 @@ impl Staging {
         Ok(())
     }
 
+    /// A link to an earlier output is followed, so that the new one is made on the same disk.
+    fn real_place(target: &Path) -> Result<PathBuf> {
+        let place = target.canonicalize().or_else(|_| std::path::absolute(target));
+        Ok(place.context("the output needs a name")?.components().collect())
+    }
+
+    fn work_folder(target: &Path) -> Result<PathBuf> {
+        let mut name = Self::real_place(target)?.into_os_string();
+        name.push(WORK_FOLDER_ENDING);
+        Ok(name.into())
+    }
+
+    /// Takes the work folder of `target` with whatever an earlier run left in it. Others may have a `shared` one too.
+    pub fn open(target: &Path, shared: bool) -> Result<Self> {
+        let (root, target) = (Self::work_folder(target)?, Self::real_place(target)?);
+        let mut folders = open_folders();
+        fs::create_dir_all(&root)
+            .with_context(|| format!("cannot create {}; check the permissions", root.display()))?;
+        let names: Vec<_> = root.read_dir()?.flatten().map(|entry| entry.file_name()).collect();
+        let is_ours = names.is_empty() || names.iter().any(|name| name == LOCK);
+        ensure!(is_ours, "{} exists and is not a work folder of latentq; move it away", root.display());
+        let lock = Some(lock(&root.join(LOCK), shared)?);
+        // A run was killed between moving the earlier output aside and putting its own in place.
+        if root.join("old").exists() && !target.exists() {
+            fs::rename(root.join("old"), &target)?;
+        }
+        folders.insert(root.clone(), names.len() > 1);
+        Ok(Self { root, target, lock, shared })
+    }
+
+    /// Starts afresh, with an empty folder for the output.
     pub fn new(target: &Path) -> Result<Self> {
-        let target = target.canonicalize().unwrap_or_else(|_| target.into());
-        let staging = Self { scratch: hidden_folder(&target)?, target };
+        let staging = Self::open(target, false)?;
+        staging.clear()?;
         fs::create_dir(staging.folder())?;
         Ok(staging)
     }
 
+    pub fn clear(&self) -> Result<()> {
+        self.keep(false);
+        empty_but_for_lock(&self.root)
+    }
+
+    /// Says whether the work folder is to outlive a run that does not finish. None may give up a shared one.
+    pub fn keep(&self, is_kept: bool) {
+        open_folders().insert(self.root.clone(), is_kept || self.shared);
+    }
+
+    pub fn is_kept(&self) -> bool {
+        open_folders().get(&self.root) == Some(&true)
+    }
+
+    /// The work folder.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Where the output is made.
     pub fn folder(&self) -> PathBuf {
-        self.scratch.path().join("new")
+        self.root.join("new")
     }
 
     /// Makes the output a file, to be written where the folder was.
     pub fn file(&self) -> Result<PathBuf> {
-        fs::remove_dir(self.folder())?;
+        if self.folder().is_dir() {
+            remove(&self.folder())?;
+        }
         Ok(self.folder())
     }
 
-    pub fn publish(self) -> Result<()> {
-        let (old, cannot) =
-            (self.scratch.path().join("old"), || format!("cannot move the output to {}", self.target.display()));
+    pub fn publish(&self) -> Result<()> {
+        let (old, cannot) = (self.root.join("old"), || format!("cannot move the output to {}", self.target.display()));
+        // Not every system can sync a folder.
+        let sync = |folder: &Path| drop(File::open(folder).and_then(|folder| folder.sync_all()));
+        sync(&self.folder());
+        remove(&old)?;
+        let mut folders = open_folders();
         if self.target.exists() {
             fs::rename(&self.target, &old).with_context(cannot)?;
         }
         fs::rename(self.folder(), &self.target)
             .inspect_err(|_| drop(fs::rename(&old, &self.target)))
             .with_context(cannot)?;
-        // Not every system can sync a folder.
-        let _ = File::open(parent_of(&self.target)?).and_then(|parent| parent.sync_all());
+        sync(&parent_of(&self.target)?);
+        folders.insert(self.root.clone(), false);
         Ok(())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let mut folders = open_folders();
+        if folders.remove(&self.root) == Some(false) && remove_work_folder(&self.root).is_err() {
+            // NFS and Windows keep a folder for as long as a file in it is open.
+            self.lock = None;
+            let _ = remove(&self.root);
+        }
     }
 }

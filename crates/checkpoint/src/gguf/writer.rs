@@ -11,9 +11,10 @@ use latentq_codec::ggml::BlockType;
 
 use super::header::{ALIGNMENT, Header, Record};
 use super::{CHECKSUM, HASHES, Metadata, ORIGINS, Origin};
-use crate::digest;
 use crate::manifest::BLANK_CHECKSUM;
+use crate::places::open_sized;
 use crate::writer::cannot_write;
+use crate::{Place, Places, digest};
 
 /// A tensor to be written.
 #[derive(Clone, Debug)]
@@ -72,8 +73,7 @@ impl Writer {
         }
         let (data_start, origins) =
             (header.to_bytes().len() as u64, Vec::from_iter(entries.into_iter().map(|entry| entry.origin)));
-        let file = File::create(path).and_then(|file| file.set_len(data_start + end).map(|()| file));
-        let file = Mutex::new(file.with_context(|| cannot_write(path))?);
+        let file = open_sized(path, data_start + end)?;
         let hashes = origins.iter().map(|origin| vec![OnceLock::new(); origin.pieces()]).collect();
         Ok(Self { path: path.into(), file, header, data_start, origins, places, hashes })
     }
@@ -129,5 +129,17 @@ impl Writer {
         ensure!(bytes.len() as u64 == self.data_start, "the header of {} outgrew its place", self.path.display());
         self.write_at(0, &bytes)?;
         self.sync()
+    }
+}
+
+impl Places for Writer {
+    fn places(&self, source: &str) -> Option<Vec<Place<'_>>> {
+        let place = |&(index, piece): &(usize, usize)| {
+            let (record, hashes) = (&self.header.records[index], &self.hashes[index]);
+            let bytes = record.bytes() / hashes.len();
+            let offset = self.data_start + record.offset + (piece * bytes) as u64;
+            Place { file: &self.file, offset, bytes, hash: &hashes[piece] }
+        };
+        Some(self.places.get(source)?.iter().map(place).collect())
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use latentq_checkpoint::gguf::{Entry, Function, Metadata, Origin, SCALE, Writer};
-use latentq_checkpoint::{Dtype, Matrix};
+use latentq_checkpoint::{Dtype, Matrix, Places};
 use latentq_codec::Scalar;
 use latentq_codec::ggml::BlockType;
 
@@ -132,6 +132,11 @@ impl Output {
     /// One of the writes of [`Output::write`]: a module's blocks, or under its name and [`SCALE`] its multiplier.
     pub fn write_named(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.writer.write(name, bytes)
+    }
+
+    /// The places of those writes, some of which an earlier run may have filled.
+    pub fn places(&self) -> &dyn Places {
+        &self.writer
     }
 
     /// Waits until what was written so far is on the disk.

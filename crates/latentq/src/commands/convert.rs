@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use latentq_export::{Status, Verdict};
 use latentq_pipeline::conversion::{ConversionOptions, convert};
-use latentq_pipeline::{Bytes, DeviceOptions, Events};
+use latentq_pipeline::{Bytes, DeviceOptions, Events, MemoryOption};
 
 use super::{Printout, set_threads};
 use crate::console::Console;
@@ -23,6 +23,8 @@ pub struct Arguments {
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     threads: Option<u16>,
+    #[command(flatten)]
+    host: MemoryOption,
 }
 
 /// A line for each engine: the command that serves a checkpoint, or the first reason why there is none.
@@ -42,6 +44,7 @@ pub fn engine_lines<'a>(verdicts: impl IntoIterator<Item = &'a Verdict>) -> Stri
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     set_threads(&DeviceOptions { threads: arguments.threads, ..DeviceOptions::default() })?;
+    arguments.host.apply();
     let source = console.locate(&arguments.model)?;
     let done = convert(&source, &arguments.output, &arguments.options, Events(&|event| console.hear(event)))?;
     let mut text = format!("Wrote {}, from {} to {}\n", arguments.output.display(), done.from, done.to);

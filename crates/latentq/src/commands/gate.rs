@@ -3,7 +3,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use latentq_pipeline::write_atomically;
+use latentq_pipeline::{MemoryOption, write_atomically};
 use latentq_report::{Policy, Regression, Report, gate};
 
 use super::Printout;
@@ -31,6 +31,8 @@ pub struct Arguments {
     /// Append the checks as Markdown [default: $GITHUB_STEP_SUMMARY, if it is set]
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
+    #[command(flatten)]
+    host: MemoryOption,
 }
 
 /// Other commands of the same CI step may have written to the file already.
@@ -41,6 +43,7 @@ fn append(path: &Path, text: &str) -> Result<()> {
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
+    arguments.host.apply();
     ensure!(arguments.max_kl.is_none_or(|kl| kl.is_finite() && kl >= 0.0), "--max-kl must be a number from 0 up");
     let mut policy = arguments.policy.as_deref().map_or_else(|| Ok(Policy::built_in()), Policy::read)?;
     policy.limits.max_kl = arguments.max_kl.or(policy.limits.max_kl);

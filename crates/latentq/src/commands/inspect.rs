@@ -3,7 +3,7 @@ use std::fmt::Write;
 use anyhow::Result;
 use indexmap::IndexMap;
 use indicatif::HumanCount;
-use latentq_pipeline::{Bytes, Subject, inspect};
+use latentq_pipeline::{Bytes, MemoryOption, Subject, inspect};
 
 use super::{Printout, ranges, table};
 use crate::console::Console;
@@ -14,9 +14,12 @@ use crate::console::Console;
 pub struct Arguments {
     /// A folder or a Hub id
     model: String,
+    #[command(flatten)]
+    host: MemoryOption,
 }
 
 pub fn run(arguments: &Arguments, _: &Console) -> Result<Printout> {
+    arguments.host.apply();
     let outline = latentq_hub::outline(&arguments.model)?;
     let found = inspect(&Subject::open(outline.path())?);
     let mut text = format!("Family      {}\n", found.family);

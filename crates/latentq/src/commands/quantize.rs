@@ -1,3 +1,5 @@
+mod division;
+
 use std::fmt::Write;
 use std::path::PathBuf;
 
@@ -5,8 +7,9 @@ use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use latentq_model::Model;
 use latentq_pipeline::regression::{self, Named};
-use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, Subject, quantize};
+use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, Step, Subject, check_request, quantize_step};
 
+use self::division::Division;
 use super::convert::engine_lines;
 use super::{Printout, kl, ranges, set_threads, table};
 use crate::console::Console;
@@ -30,10 +33,13 @@ pub struct Arguments {
     report: Vec<PathBuf>,
     #[command(flatten)]
     options: Recipe,
+    #[command(flatten)]
+    division: Division,
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    let recipe = match &arguments.recipe {
+    let (division, step) = (&arguments.division, arguments.division.step()?);
+    let mut recipe = match &arguments.recipe {
         Some(path) => arguments.options.over(&Recipe::read(path)?)?,
         None => arguments.options.clone(),
     };
@@ -42,10 +48,20 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         .clone()
         .or(recipe.dry_run.then(PathBuf::new))
         .context("name the output with -o DIR or -o FILE.gguf")?;
+    division.place(&mut recipe);
     set_threads(&recipe.compute)?;
     regression::check_outputs(&arguments.report)?;
     let (source, events) = (console.locate(&arguments.model)?, Events(&|event| console.hear(event)));
-    let outcome = quantize(&source, &target, &recipe, events)?;
+    if division.submits() {
+        return check_request(&source, &target, &recipe).and_then(|()| division.submit(&recipe));
+    }
+    if !recipe.dry_run {
+        division.run_tasks(console)?;
+    }
+    let outcome = quantize_step(&source, &target, &recipe, step, events)?;
+    if let Step::Solve { task, tasks } = step {
+        return Printout::new(&outcome, format!("Task {task} of {tasks} is done"));
+    }
     if outcome.written && !arguments.report.is_empty() {
         let report = || {
             let (models, name) = ([Model::open(&source)?, Model::open(&target)?], target.display().to_string());
@@ -62,6 +78,8 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     }
     let heading = if outcome.written {
         format!("Wrote and validated {}", target.display())
+    } else if step == Step::Plan && !recipe.dry_run {
+        "Planned: run `--step solve` for each task, then `--step assemble`".into()
     } else {
         "Dry run: nothing was written".into()
     };

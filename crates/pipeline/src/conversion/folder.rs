@@ -1,11 +1,10 @@
 //! Converts to a safetensors folder.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use latentq_checkpoint::dialect::modelopt;
 use latentq_checkpoint::manifest::Manifest;
 use latentq_checkpoint::{
@@ -20,7 +19,8 @@ use super::job::{self, Job};
 use super::route::{Route, Router};
 use super::source::Source;
 use super::{ConversionOptions, Layout, Loss};
-use crate::Events;
+use crate::staging::require_space;
+use crate::{Events, PRODUCER};
 
 /// The output's tensors, and the jobs that make them.
 struct Schedule<'a> {
@@ -170,11 +170,10 @@ fn copy_side_files(source: &Source, writer: &mut Writer, notes: &mut Vec<String>
         None => side_files(checkpoint)?,
     };
     for name in taken {
-        let path = source.side_folder().join(&name);
-        writer.write_file(&name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
+        writer.copy_file(&name, &source.side_folder().join(&name))?;
     }
     if !left.is_empty() {
-        notes.push(format!("not copied, as other forms of the weights or linked folders: {}", left.join(", ")));
+        notes.push(format!("not copied, as other forms of the weights or links out of the model: {}", left.join(", ")));
     }
     Ok(())
 }
@@ -221,8 +220,9 @@ pub fn write(
     }
 
     let Schedule { specs, jobs, dropped, .. } = Schedule::new(inventory, &carried, &router, options.to);
-    let mut writer =
-        Writer::create(folder, ShardPlan::new(specs, options.shard_size.map_or(DEFAULT_SHARD_BYTES, |size| size.0)))?;
+    let plan = ShardPlan::new(specs, options.shard_size.map_or(DEFAULT_SHARD_BYTES, |size| size.0));
+    require_space(folder, plan.bytes())?;
+    let mut writer = Writer::create(folder, plan)?;
     write_configs(inventory, &router, layout, &mut writer)?;
     copy_side_files(source, &mut writer, notes)?;
     let loss = job::run(source, jobs, (&writer, Writer::sync), Loss::dropping(dropped), options, events)?;
@@ -232,11 +232,11 @@ pub fn write(
         .clone()
         .unwrap_or_else(|| Manifest { source_fingerprint: inventory.checkpoint.fingerprint(), ..Manifest::default() });
     let manifest = Manifest {
-        producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
+        producer: PRODUCER.into(),
         options: if earlier.options.is_null() { json!({}) } else { earlier.options.clone() },
         plan: if changes.is_empty() && loss.is_none() { earlier.plan.clone() } else { Vec::new() },
         canary: if loss.is_none() { source.canary()? } else { Vec::new() },
-        hashes: writer.hashes()?,
+        hashes: writer.finish()?,
         ..earlier
     };
     writer.sync()?;

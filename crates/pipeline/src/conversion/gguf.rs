@@ -16,6 +16,7 @@ use super::job::{self, Job};
 use super::source::Source;
 use super::{ConversionOptions, Loss};
 use crate::Events;
+use crate::staging::require_space;
 
 /// The type that takes a matrix's weights or codes as they are.
 fn own_type(matrix: &Matrix) -> Option<BlockType> {
@@ -107,6 +108,7 @@ pub fn write(
     if !options.allow_lossy && !canary.is_empty() {
         keys.insert(CANARY.into(), serde_json::to_string(&canary)?.into());
     }
+    require_space(path.parent().unwrap_or(path), Output::bytes(&blueprint, &kinds, keys.clone())?)?;
     let output = Output::create(path, &blueprint, &kinds, keys)?;
     let loss = job::run(source, jobs, (&output, Output::sync), Loss::dropping(dropped(model)), options, events)?;
     output.finish()?;

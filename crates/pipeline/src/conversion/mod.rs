@@ -116,6 +116,7 @@ pub fn convert(source: &Path, target: &Path, options: &ConversionOptions, events
     let engines = written.verdicts(target, 1)?;
     let (bytes, checkpoint) = (written.inventory().checkpoint.bytes(), &source.inventory().checkpoint);
     drop(written);
+    checkpoint.check_unchanged()?;
     check()?;
     staging.publish()?;
     Ok(Conversion {

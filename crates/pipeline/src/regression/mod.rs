@@ -28,8 +28,9 @@ use latentq_text::Tokenizer;
 use self::exam::Exam;
 use self::profile::Profile;
 use self::reference::Reference;
-use crate::evaluate::{check_vocabulary, compare_wave, diverge, wave_tokens};
-use crate::{DeviceOptions, Events, write_atomically};
+use crate::evaluate::{check_vocabulary, compare_finished, compare_wave, wave_tokens};
+use crate::pass::shrinking;
+use crate::{DeviceOptions, Events, PRODUCER, footprint, memory, write_atomically};
 
 /// A model, and what a report calls it.
 #[derive(Clone, Copy)]
@@ -97,28 +98,40 @@ pub fn evaluate(
     outputs: &[PathBuf],
     events: Events,
 ) -> Result<Report> {
-    let (models, folder) = ([source.model, candidate.model], &source.model.inventory.checkpoint.folder);
+    let folder = &source.model.inventory.checkpoint.folder;
     check_outputs(outputs)?;
     check_vocabulary(folder.display(), source.model.vocabulary(), candidate.model)?;
     let (device, tokenizer) = (&options.compute.open(Precision::Exact, events)?, Tokenizer::open(folder)?);
     let exam = Exam::set(source.model, &tokenizer, options, events)?;
+    require_memory(source.model, device, &exam, 2)?;
+    let measure = |device: &Device| compare([source, candidate], &exam, &tokenizer, options, device, events);
+    publish(shrinking(device, events, measure)?, outputs)
+}
 
+fn require_memory(model: &Model, device: &Device, exam: &Exam, models: u64) -> Result<()> {
+    memory::require(footprint::scoring(model, device, exam.length.max(exam.long.len()), models), "scoring this model")
+}
+
+fn compare(
+    [source, candidate]: [Named; 2],
+    exam: &Exam,
+    tokenizer: &Tokenizer,
+    options: &Options,
+    device: &Device,
+    events: Events,
+) -> Result<Report> {
+    let models = [source.model, candidate.model];
     let waves = exam.tokens.chunks(wave_tokens(source.model, device, exam.length, options.batch));
     events.start("Scoring", waves.len() * (source.model.stages() + candidate.model.stages() + 1));
     let positions = waves.map(|wave| compare_wave(models, device, wave, exam.length, events));
     let positions = positions.collect::<Result<Vec<_>>>()?.concat();
 
-    let (before, expected) = Profile::take(source, device, &exam, "Examining the source", events)?;
-    let (after, found) = Profile::take(candidate, device, &exam, "Examining the candidate", events)?;
-    let along = {
-        let heads = Resident::default();
-        let [first, second] = models.map(|model| Run::new(model, device, &heads));
-        diverge((first, &expected), &[(second, &found)])?.concat()
-    };
-    drop((expected, found));
-    let damage = before.is_built_like(&after).then(|| damage::measure(models, device, &exam, events)).transpose()?;
-    let findings = Findings { exam: &exam, profiles: [&before, &after], positions, along, damage };
-    publish(findings.report(candidate.model, &tokenizer, device, events)?, outputs)
+    let (before, expected) = Profile::take(source, device, exam, "Examining the source", events)?;
+    let (after, found) = Profile::take(candidate, device, exam, "Examining the candidate", events)?;
+    let along = compare_finished(models, device, &[vec![expected], vec![found]])?;
+    let damage = before.is_built_like(&after).then(|| damage::measure(models, device, exam, events)).transpose()?;
+    let findings = Findings { exam, profiles: [&before, &after], positions, along, damage };
+    findings.report(candidate.model, tokenizer, device, events)
 }
 
 /// Saves the source's side of a report, and returns the size of the file.
@@ -126,6 +139,7 @@ pub fn save_reference(source: Named, options: &Options, path: &Path, events: Eve
     check_place(path)?;
     let (model, device) = (source.model, &options.compute.open(Precision::Exact, events)?);
     let exam = Exam::set(model, &Tokenizer::open(&model.inventory.checkpoint.folder)?, options, events)?;
+    require_memory(model, device, &exam, 1)?;
     let mut predictions = Vec::new();
     sampled::for_each_stream(model, device, &exam, options.batch, events, |run, stream| {
         sampled::record(run, stream, &mut predictions)
@@ -154,6 +168,7 @@ pub fn evaluate_with_reference(
     check_vocabulary(path.display(), reference.vocabulary, model)?;
     let tokenizer = Tokenizer::open(&model.inventory.checkpoint.folder)?;
     let (device, exam) = (&options.compute.open(Precision::Exact, events)?, &reference.exam);
+    require_memory(model, device, exam, 1)?;
 
     let mut positions = Vec::new();
     sampled::for_each_stream(model, device, exam, options.batch, events, |run, stream| {
@@ -188,7 +203,7 @@ impl Findings<'_> {
         }
         let report = Report {
             format_version: Report::VERSION,
-            producer: concat!("latentq ", env!("CARGO_PKG_VERSION")).into(),
+            producer: PRODUCER.into(),
             overall: figures::overall(exam, positions),
             source: before.identity.clone(),
             candidate: after.identity.clone(),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::exam::Exam;
 use crate::Events;
 use crate::evaluate::{predict, targets, wave_tokens};
-use crate::pass::{batches, logit_rows, run_all};
+use crate::pass::{logit_rows, run_batches};
 
 const KEPT: usize = 96;
 /// How many standard errors of the draw a correction may be and still be put down to the draw.
@@ -90,8 +90,7 @@ pub fn for_each_stream(
     let waves = exam.tokens.chunks(wave_tokens(model, device, exam.length, batch));
     events.start("Scoring", waves.len() * (model.stages() + 1));
     for wave in waves {
-        let (mut streams, head) = (batches(model, device, wave, exam.length), Resident::default());
-        run_all(model, device, &mut streams, events)?;
+        let (streams, head) = (run_batches([model; 2], device, wave, exam.length, events)?, Resident::default());
         streams.iter().try_for_each(|stream| take(Run::new(model, device, &head), stream))?;
         events.advance(1);
     }

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::predict::predict;
 pub use self::response::Response;
 use self::sweep::{Sweep, Trial};
+use crate::pass::shrinking;
 use crate::plan::{UnitFormat, packed_bytes};
 use crate::solver::is_recast;
 use crate::text::{Sample, Texts};
@@ -164,7 +165,7 @@ pub fn analyze(model: &Model, options: &Analysis, events: Events) -> Result<Sens
         Format::every().filter(|format| options.formats.is_empty() || options.formats.contains(format)).collect();
     let units: Vec<_> = model.inventory.units.iter().filter(|unit| fitting(unit, &formats).next().is_some()).collect();
     let measure = if options.exact { swap_and_rerun } else { predict };
-    let found = measure(model, &device, &sample, method, &units, &formats, events)?;
+    let found = shrinking(&device, events, |device| measure(model, device, &sample, method, &units, &formats, events))?;
     Ok(Sensitivity { source_fingerprint: model.inventory.checkpoint.fingerprint(), ..found })
 }
 

@@ -8,14 +8,17 @@ use latentq_codec::Format;
 use latentq_compute::{Device, Reduction};
 use latentq_model::{Id, Linear, Model, Resident, Run, Stream, Unit};
 
-use crate::Events;
-use crate::calibrate::{Calibration, Evidence, Findings};
+use crate::calibrate::{Calibration, Evidence, Findings, Spilling};
 use crate::evaluate::{diverge, mean_kl};
-use crate::pass::stream_capacity;
+use crate::pass::{end_stage, stream_capacity};
 use crate::solver::Solver;
+use crate::streams::Shelf;
 use crate::text::Sample;
+use crate::{Events, footprint, memory};
 
 const RESIDENT_STAND_INS: usize = 2;
+/// Shelved streams that are compared with one reading of the clean logits.
+const COMPARED_AT_ONCE: usize = 4;
 
 /// Units to round together, in the order of their stages.
 pub type Trial<'a> = Vec<(&'a Unit, Format)>;
@@ -77,8 +80,15 @@ pub struct Sweep<'a> {
 }
 
 impl Sweep<'_> {
+    /// The host memory that a stage takes, apart from the streams.
+    fn footprint(&self) -> u64 {
+        let Self { model, device, sample, watched, .. } = *self;
+        footprint::calibration(model, device, sample.training_length, watched) + footprint::stand_ins(device, watched)
+    }
+
     /// The KL of each trial. `round` gives a unit's stand-in, and `visit` sees each stage once.
     pub fn run(&self, trials: &[Trial], round: Round, visit: &mut dyn FnMut(&Stage) -> Result<()>) -> Result<Vec<f64>> {
+        memory::require(self.footprint(), "measuring this model's sensitivity, which --uniform skips,")?;
         let waves = trials.chunks((stream_capacity(self.model, self.device) / self.sample.probes.len()).max(8));
         let stages_of = |trial: &Trial| trial.first().map_or(0, |(unit, _)| self.model.stages() - unit.stage);
         self.events.start("Measuring sensitivity", trials.iter().map(stages_of).sum());
@@ -96,11 +106,16 @@ impl Sweep<'_> {
         visit: &mut dyn FnMut(&Stage) -> Result<()>,
     ) -> Result<Vec<f64>> {
         let (model, device, sample) = (self.model, self.device, self.sample);
-        let mut calibration =
-            self.calibrates.then(|| Calibration::new(model, device, &sample.training, sample.training_length));
+        let (training, length) = (&sample.training, sample.training_length);
+        let spilling = Spilling::choose(model, device, training.len(), self.watched, self.footprint());
+        let mut calibration = self.calibrates.then(|| Calibration::new(model, device, training, length, spilling));
         let mut clean = Stream::new(&sample.probes, sample.length);
         // Each trial's stream, once it has parted from the clean one, and the swaps that the head needs.
         let mut perturbed: Vec<Option<(Stream, Swaps)>> = trials.iter().map(|_| None).collect();
+        // The trials grow in number with the depth, so on a CPU their streams may take only a small share of the memory.
+        let (waiting, needed) = ((trials.len() * sample.probes.len() * model.width()) as u64 * 4, self.footprint());
+        let shelves = !device.is_gpu() && waiting > memory::spare_after(needed).min((memory::in_use() + needed) / 6);
+        let mut shelf = Shelf::new(model.width(), shelves)?;
         for index in 0..model.stages() {
             let resident = Resident::default();
             let (run, before) = (Run::new(model, device, &resident), clean.fork(device)?);
@@ -110,7 +125,7 @@ impl Sweep<'_> {
                 calibration.as_mut().map(|text| text.advance(run, index, &watched)).transpose()?.unwrap_or_default();
             let (stage, mut rounded) =
                 (Stage { index, run, before: &before, after: &clean, findings: &findings }, HashMap::<_, Swaps>::new());
-            for (trial, perturbed) in trials.iter().zip(&mut perturbed) {
+            for (at, (trial, perturbed)) in trials.iter().zip(&mut perturbed).enumerate() {
                 let mut swaps = Swaps::new();
                 for &(unit, format) in trial.iter().filter(|(unit, _)| unit.stage == index) {
                     swaps.extend_from_slice(match rounded.entry((unit.id(), format)) {
@@ -119,7 +134,8 @@ impl Sweep<'_> {
                     });
                 }
                 let stream = match perturbed.take() {
-                    Some((stream, for_head)) => {
+                    Some((mut stream, for_head)) => {
+                        shelf.take(device, at, &mut stream)?;
                         swaps.extend(for_head);
                         Some(stream)
                     }
@@ -133,17 +149,27 @@ impl Sweep<'_> {
                 }
                 // Tied embeddings are the head too.
                 swaps.retain(|(id, _)| index + 1 == model.stages() || *id == model.network.head.id);
+                shelf.put(device, at, &mut stream)?;
                 *perturbed = Some((stream, swaps));
                 self.events.advance(1);
             }
             visit(&stage)?;
-            model.inventory.checkpoint.release_pages();
+            drop((rounded, findings, resident));
+            end_stage(model, device);
         }
-        let head = Resident::default();
+        let (head, mut kls) = (Resident::default(), Vec::new());
         let run = Run::new(model, device, &head);
-        let others = perturbed
-            .iter()
-            .map(|trial| trial.as_ref().map_or((run, &clean), |(stream, swaps)| (Run { swaps, ..run }, stream)));
-        Ok(diverge((run, &clean), &others.collect::<Vec<_>>())?.iter().map(|positions| mean_kl(positions)).collect())
+        while !perturbed.is_empty() {
+            let count = if shelves { perturbed.len().min(COMPARED_AT_ONCE) } else { perturbed.len() };
+            let mut group: Vec<_> = perturbed.drain(..count).collect();
+            for (at, trial) in (kls.len()..).zip(&mut group) {
+                trial.iter_mut().try_for_each(|(stream, _)| shelf.take(device, at, stream))?;
+            }
+            let others = group
+                .iter()
+                .map(|trial| trial.as_ref().map_or((run, &clean), |(stream, swaps)| (Run { swaps, ..run }, stream)));
+            kls.extend(diverge((run, &clean), &others.collect::<Vec<_>>())?.iter().map(|positions| mean_kl(positions)));
+        }
+        Ok(kls)
     }
 }

@@ -11,6 +11,7 @@ use super::Solved;
 use super::feedback::{Doubt, Problem, solve};
 use super::metric::OutputMetric;
 use crate::plan::UnitFormat;
+use crate::spill::TokenRows;
 
 /// The layer's tokens count for an expert as this many of its own, for each input of the matrix.
 const PRIOR_TOKENS: f32 = 0.5;
@@ -74,8 +75,7 @@ fn chunks(shares: &[Share], step: usize, alignment: usize) -> impl Iterator<Item
 pub struct BankSolver<'a> {
     device: &'a Device,
     bank: &'a Bank,
-    /// `[1, tokens, width]`.
-    inputs: View<'a>,
+    inputs: &'a TokenRows,
     shares: Vec<Share>,
     /// Tokens from all over the text, which stand in for those that an expert may yet be sent.
     generic: Share,
@@ -91,7 +91,7 @@ impl<'a> BankSolver<'a> {
     pub fn new(
         device: &'a Device,
         bank: &'a Bank,
-        inputs: View<'a>,
+        inputs: &'a TokenRows,
         routes: Option<&Routes>,
         importance: &[f32],
         metric: Option<OutputMetric>,
@@ -145,11 +145,17 @@ impl<'a> BankSolver<'a> {
     }
 
     fn hessians(&self, shares: &[Share]) -> Result<Tensor> {
-        let [_, tokens, width] = self.inputs.shape();
+        let width = self.inputs.width();
         let mut hessians = self.device.zeros([shares.len(), width, width])?;
         for chunk in self.chunks(shares) {
-            let gather = Gather { rows: Some(&chunk.tokens), columns: None, factors: Some(&chunk.factors) };
-            self.device.add_gram(hessians.view_mut(), self.inputs.broadcast([shares.len(), tokens, width]), gather)?;
+            self.inputs.pick(self.device, &chunk.tokens, |inputs, rows| {
+                let gather = Gather { rows: Some(rows), columns: None, factors: Some(&chunk.factors) };
+                self.device.add_gram(
+                    hessians.view_mut(),
+                    inputs.broadcast([shares.len(), inputs.lines(), width]),
+                    gather,
+                )
+            })?;
         }
         Ok(hessians)
     }
@@ -251,8 +257,9 @@ impl<'a> BankSolver<'a> {
         for chunk in self.chunks(&shares) {
             let each = chunk.tokens.len() / experts.len();
             let ends: Vec<_> = (1..=experts.len()).map(|expert| expert * each).collect();
-            let inner =
-                device.project(self.inputs, &both, Some(Groups { ends: &ends, sources: Some(&chunk.tokens) }))?;
+            let inner = self.inputs.pick(device, &chunk.tokens, |inputs, rows| {
+                device.project(inputs, &both, Some(Groups { ends: &ends, sources: Some(rows) }))
+            })?;
             let [missed, actual] =
                 inner.view().sequences(each).split([rows; 2]).map(|half| device.activate(half, self.bank.activation));
             let (mut missed, mut actual) = (missed?, actual?);

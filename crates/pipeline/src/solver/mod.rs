@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use latentq_codec::{Format, Packed, Scalar};
-use latentq_compute::Device;
+use latentq_compute::{Device, Tensor};
 use latentq_model::{Body, Id, Linear, Model, Role, Unit};
 use rayon::prelude::*;
 
@@ -20,9 +20,9 @@ use self::metric::OutputMetric;
 pub use self::piece::Piece;
 pub use self::recast::is_recast;
 use self::recast::recast;
-use crate::calibrate::Evidence;
-use crate::nearest;
+use crate::calibrate::{Evidence, Seen};
 use crate::plan::UnitFormat;
+use crate::{footprint, memory, nearest};
 
 /// The rounded weights of some of a unit's experts. A unit without experts has just expert 0.
 #[derive(Default)]
@@ -77,7 +77,8 @@ impl Solved {
 
 enum Kind<'a> {
     Nearest,
-    Linear(&'a Device, &'a Evidence),
+    /// With its Hessian, and the tokens in that.
+    Linear(&'a Device, &'a Tensor, usize),
     Bank(&'a Device, Box<BankSolver<'a>>),
 }
 
@@ -101,21 +102,15 @@ impl<'a> Solver<'a> {
     /// Without evidence, it rounds to nearest.
     pub fn new(model: &Model, device: &'a Device, unit: &'a Unit, evidence: Option<&'a Evidence>) -> Result<Self> {
         let kind = match (&unit.body, evidence) {
-            (_, None) => Kind::Nearest,
-            (Body::Linear(_), Some(evidence)) => Kind::Linear(device, evidence),
-            (Body::Bank(bank), Some(evidence)) => {
+            (_, Some(Evidence { seen: Seen::Hessian(hessian), tokens, .. })) => Kind::Linear(device, hessian, *tokens),
+            (Body::Bank(bank), Some(evidence @ Evidence { seen: Seen::Inputs(inputs), .. })) => {
                 let metric = OutputMetric::of(model, device, unit, &evidence.typical_tokens)?;
-                let mut solver = BankSolver::new(
-                    device,
-                    bank,
-                    evidence.seen.view(),
-                    evidence.routes.as_ref(),
-                    &evidence.importance,
-                    metric,
-                )?;
+                let mut solver =
+                    BankSolver::new(device, bank, inputs, evidence.routes.as_ref(), &evidence.importance, metric)?;
                 solver.measures_amax = evidence.amax.is_some();
                 Kind::Bank(device, Box::new(solver))
             }
+            _ => Kind::Nearest,
         };
         Ok(Self { unit, model: model.inventory.scalar(), kind })
     }
@@ -162,9 +157,9 @@ impl<'a> Solver<'a> {
                     .map(|(linear, format)| nearest::round_experts(linear, experts, format, self.model));
                 deliver(Solved { linears: linears.collect::<Result<_>>()?, ..Solved::new(experts) })
             }),
-            Kind::Linear(device, evidence) => {
-                let (linear, hessian) = (self.unit.linears()[0], device.copy(evidence.seen.view())?);
-                let doubts = vec![INPUT_DOUBT.after(evidence.tokens as f32, linear.inputs())];
+            Kind::Linear(device, hessian, tokens) => {
+                let (linear, hessian) = (self.unit.linears()[0], device.copy(hessian.view())?);
+                let doubts = vec![INPUT_DOUBT.after(*tokens as f32, linear.inputs())];
                 let weights = linear.load(device, &[0])?;
                 let solution = feedback::solve(
                     device,
@@ -180,15 +175,14 @@ impl<'a> Solver<'a> {
                 let loads = solver.loads();
                 experts.sort_by_key(|&expert| std::cmp::Reverse(loads[expert]));
                 let solve = |experts: &[usize]| deliver(solver.solve(experts, format, self.model)?);
-                let squares: usize = self.unit.linears().iter().map(|linear| linear.inputs().pow(2)).sum();
-                let each = size_of::<f32>() * (3 * squares + 5 * weights);
-                let fitting = |share: usize| (device.working_memory() as usize / share / each).max(1);
-                let batch = if device.is_gpu() { fitting(16) } else { 1 };
+                let fitting = |bytes: u64| (bytes / footprint::solving(self.unit)).max(1) as usize;
+                let batch = if device.is_gpu() { fitting(device.working_memory() / 16) } else { 1 };
                 let batches = Mutex::new(experts.chunks(experts.len().div_ceil(experts.len().div_ceil(batch))));
                 let next = || batches.lock().expect("no panic while locked").next();
                 let work = || std::iter::from_fn(next).try_for_each(solve);
                 if !device.is_gpu() {
-                    return (0..fitting(2).min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| work());
+                    let workers = fitting(memory::spare_after(0)).min(rayon::current_num_threads());
+                    return (0..workers).into_par_iter().try_for_each(|_| work());
                 }
                 // A second batch keeps the GPU busy while the first is on the host. It gets a plain thread, since one of
                 // rayon's could steal the other batch while it holds the GPU's staging buffers.
