@@ -9,7 +9,7 @@ import json
 import math
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 NANO = Path(__file__).resolve().parents[1] / "fixtures" / "k3-nano"
@@ -127,16 +127,22 @@ def nemotron_super(layers: int, experts: int) -> tuple[dict, list[list[Spec]]]:
     return config, shards
 
 
-def random_bytes(name: str, dtype: str, shape: list[int]) -> memoryview:
+def random_bytes(name: str, dtype: str, shape: list[int]) -> Iterator[memoryview]:
     import torch
 
     values = torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu")
     # Large embeddings keep tokens distinct through the layers, so that routing spreads.
     values = values if "embed" in name else 1 + 0.02 * values if "norm" in name else 0.02 * values
-    return values.to(torch.bfloat16 if dtype == "BF16" else torch.float32).view(torch.uint8).cpu().numpy().data
+    yield values.to(torch.bfloat16 if dtype == "BF16" else torch.float32).view(torch.uint8).cpu().numpy().data
 
 
-def write(out: Path, config: dict, shards: list[list[Spec]], sparse: bool) -> None:
+def add_tokenizer(out: Path) -> None:
+    for file in NANO.glob("tokenizer*.json"):
+        shutil.copyfile(file, out / file.name)
+
+
+def write(out: Path, config: dict, shards: list[list[Spec]], data: Callable[..., Iterator[memoryview]] | None) -> None:
+    """With no `data`, the files are sparse."""
     out.mkdir(parents=True)
     files = {}
     for number, specs in enumerate(shards, 1):
@@ -148,12 +154,13 @@ def write(out: Path, config: dict, shards: list[list[Spec]], sparse: bool) -> No
         text += b" " * (-len(text) % 8)
         with (out / file_name).open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
-            if sparse:
+            if data is None:
                 file.truncate(8 + len(text) + end)
             else:
-                file.writelines(random_bytes(*spec) for spec in specs)
+                file.writelines(run for spec in specs for run in data(*spec))
     (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}, indent=2))
     (out / "config.json").write_text(json.dumps(config, indent=2))
+    add_tokenizer(out)
 
 
 def qwen(out: Path, layers: int, experts: int) -> None:
@@ -169,6 +176,7 @@ def qwen(out: Path, layers: int, experts: int) -> None:
         if name.endswith("mlp.gate.weight") or "embed_tokens" in name:
             torch.nn.init.normal_(parameter, std=1.0 if "embed_tokens" in name else 0.02)
     model.save_pretrained(out, max_shard_size="4GB")
+    add_tokenizer(out)
 
 
 def make(kind: str, out: Path, layers: int = 1, experts: int | None = None) -> None:
@@ -176,15 +184,13 @@ def make(kind: str, out: Path, layers: int = 1, experts: int | None = None) -> N
         qwen(out, layers, experts or 256)
     elif kind == "kimi-k3":
         config = k3_config(layers, experts or 64, 4096, 0)
-        write(out, config, k3_shards(config, "", packed=False), sparse=False)
+        write(out, config, k3_shards(config, "", packed=False), random_bytes)
     elif kind == "nemotron-super":
-        write(out, *nemotron_super(layers, experts or 512), sparse=False)
+        write(out, *nemotron_super(layers, experts or 512), random_bytes)
     else:
         config = k3_config(93, 896, 163840, 1)
         shards = k3_shards(config, "language_model.", packed=True) + k3_vision()
-        write(out, {"model_type": "kimi_k3", "text_config": config}, shards, sparse=True)
-    for file in NANO.glob("tokenizer*.json"):
-        shutil.copyfile(file, out / file.name)
+        write(out, {"model_type": "kimi_k3", "text_config": config}, shards, None)
 
 
 if __name__ == "__main__":
