@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use latentq_calibration::{Document, Form};
@@ -114,17 +115,26 @@ fn take_about(bytes: usize, passages: &mut Passages) -> Result<Vec<Passage>> {
     Ok(batch)
 }
 
+/// Maps in parallel. The error is that of the first item to fail, whichever thread met it, and stops all later items.
+fn try_map<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
+    let first_failure = AtomicUsize::new(usize::MAX);
+    let results = items.par_iter().enumerate().filter(|(at, _)| *at < first_failure.load(Ordering::Relaxed));
+    let results =
+        results.map(|(at, item)| work(item).inspect_err(|_| _ = first_failure.fetch_min(at, Ordering::Relaxed)));
+    results.collect::<Vec<_>>().into_iter().collect()
+}
+
 fn encode_all(passages: &[Passage], tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    // Collected in two steps, so that the error reported is the first in the file whichever thread met it.
-    let encoded: Vec<_> = passages.par_iter().map(|passage| passage.encode(tokenizer)).collect();
-    Ok(encoded.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    Ok(try_map(passages, |passage| passage.encode(tokenizer))?.concat())
 }
 
 fn runs_by_domain(documents: &[Document], tokenizer: &Tokenizer) -> Result<Vec<TokenRun>> {
-    let encoded: Vec<_> = documents.par_iter().map(|document| encode_document(document, tokenizer)).collect();
+    let encoded = try_map(documents, |document| {
+        encode_document(document, tokenizer)
+            .with_context(|| format!("cannot use the built-in document {}", document.name))
+    })?;
     let mut runs = std::collections::BTreeMap::<&str, TokenRun>::new();
     for (document, tokens) in documents.iter().zip(encoded) {
-        let tokens = tokens.with_context(|| format!("cannot use the built-in document {}", document.name))?;
         let origin = Origin { text: document.name.into(), domain: document.domain.into() };
         runs.entry(document.domain).or_default().push(&tokens, &origin);
     }
