@@ -110,10 +110,10 @@ def large(work: Path) -> None:
 
 
 def depth(work: Path) -> None:
-    peaks = {"default": [], "uniform": []}
+    peaks = {"under a cap": [], "default": []}
     for layers in (2, 20):
         with checkpoint(work, *moe(layers, 1024, 512, 32)) as model:
-            for name, options in (("default", []), ("uniform", ["--uniform"])):
+            for name, options in (("default", []), ("under a cap", ["--memory", "4GiB"])):
                 peaks[name].append(quantize(f"{layers} layers, {name}", model, "--windows", 4, *options))
     for name, (shallow, deep) in peaks.items():
         hold(f"20 layers over 2, {name}", deep / shallow, 1.1)

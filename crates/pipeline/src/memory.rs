@@ -55,7 +55,8 @@ impl MemoryOption {
     }
 }
 
-fn given() -> Option<u64> {
+/// The cap, if the user chose one.
+pub fn given() -> Option<u64> {
     Some(GIVEN.load(Ordering::Relaxed)).filter(|&cap| cap > 0)
 }
 

@@ -60,7 +60,11 @@ pub fn run_batches(
 
 /// Lets go of what a stage has left in the host's memory, so that it does not add up over the stages.
 pub fn end_stage(model: &Model, device: &Device) {
-    if device.is_gpu() { model.inventory.checkpoint.release_pages() } else { memory::release_everywhere() }
+    // Freed memory that goes back to the system must be faulted in again, which slows small models by a tenth.
+    match memory::given().is_some() && !device.is_gpu() {
+        true => memory::release_everywhere(),
+        false => model.inventory.checkpoint.release_pages(),
+    }
 }
 
 /// Takes streams through every stage, and counts a step for each.
