@@ -126,10 +126,10 @@ def small(work: Path) -> None:
 
 def text(work: Path) -> None:
     words = work / "words.txt"
-    words.write_text(" ".join("".join(random.choices("etaoinshrdlu", k=5)) for _ in range(400_000)))
-    with checkpoint(work, *moe(2, 512, 256, 32)) as model:
-        options = ["--uniform", "--calibration", words, "--memory", "384MiB"]
-        little, much = (quantize(f"{count} windows", model, *options, "--windows", count) for count in (128, 1280))
+    words.write_text(" ".join("".join(random.choices("etaoinshrdlu", k=5)) for _ in range(200_000)))
+    with checkpoint(work, *moe(2, 1024, 512, 32)) as model:
+        options = ["--uniform", "--calibration", words, "--memory", "512MiB"]
+        little, much = (quantize(f"{count} windows", model, *options, "--windows", count) for count in (64, 640))
     hold("ten times the text over once", much / little, 1.1)
 
 
