@@ -199,7 +199,7 @@ mod tests {
             prop::collection::vec(".{0,4}", 0..5).prop_map(Value::from_iter),
         ];
         let record = (".{1,9}", prop::sample::select(&BlockType::ALL[..]), 1..9usize, any::<u64>())
-            .prop_map(|(name, kind, rows, offset)| Record { name, kind, shape: vec![rows, 64], offset });
+            .prop_map(|(name, kind, rows, offset)| Record { name, kind, shape: vec![rows, 256], offset });
         (prop::collection::vec((".{1,9}", value), 0..6), prop::collection::vec(record, 0..4))
             .prop_map(|(pairs, records)| Header { metadata: pairs.into_iter().collect(), records })
     }

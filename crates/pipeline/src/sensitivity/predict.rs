@@ -27,7 +27,7 @@ fn format_ratios(unit: &Unit, formats: &[Format], model: Scalar) -> Result<Vec<(
         let (parts, columns) = (linear.parts(), linear.inputs());
         let row = |at: usize| {
             let (part, row) = (&parts[at * 7 % parts.len()], at * 7919);
-            Ok(part.stored()?.rows(row % part.rows..row % part.rows + 1, columns).to_vec())
+            Ok(part.weights()?.stored().rows(row % part.rows..row % part.rows + 1, columns).to_vec())
         };
         samples.push(((0..WEIGHTS.div_ceil(columns)).map(row).collect::<Result<Vec<_>>>()?.concat(), columns));
     }
