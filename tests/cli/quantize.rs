@@ -214,3 +214,27 @@ fn input_scales_follow_the_inputs_of_an_fp8_source() {
     });
     assert_eq!(divisor("after"), before / 8.0);
 }
+
+#[test]
+fn the_card_keeps_the_sources_and_may_be_edited() {
+    let scratch = Scratch::with("granitemoe");
+    scratch.write("model/README.md", "---\nlicense: mit\n---\n# Ours\n");
+    scratch.write("model/LICENSE", "terms");
+    let outcome = scratch.json(&format!("quantize model -o out --uniform {QUICK}"));
+    let card = |folder: &str| String::from_utf8(scratch.read(&format!("{folder}/README.md"))).unwrap();
+    let perplexity = format!("{:.3}", number(&outcome["score"]["perplexity"]));
+    assert!(card("out").starts_with("---\nlicense: mit\n---\n") && card("out").ends_with("\n# Ours\n"));
+    assert!(card("out").contains(&perplexity) && card("out").contains("| experts | nvfp4 |"), "{}", card("out"));
+    assert_eq!(scratch.read("out/LICENSE"), b"terms");
+
+    scratch.write("out/README.md", card("out") + "More.");
+    assert_eq!(scratch.json("validate out")["ok"], true);
+    scratch.json("convert out --to modelopt -o same");
+    scratch.json("convert out --to bf16 -o other --allow-lossy");
+    assert_eq!(card("same"), card("out"));
+    assert!(
+        card("other").contains("with a loss")
+            && !card("other").contains(&perplexity)
+            && card("other").ends_with("More.")
+    );
+}

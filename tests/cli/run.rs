@@ -193,9 +193,9 @@ fn a_model_can_write_its_own_calibration_text() {
         scratch.json(&format!("quantize model -o {folder} --uniform {QUICK} --device cpu {options}"));
         scratch.read_json(&format!("{folder}/latentq.json"))["calibration"]["tokens_hash"].clone()
     };
-    scratch.write("recipe.toml", "calibration = ['self']");
+    scratch.write("model/recipe.toml", "calibration = ['self']");
     let own = quantize("own", "--calibration self");
-    assert_eq!(own, quantize("again", "--recipe recipe.toml --threads 1"));
+    assert_eq!(own, quantize("again", "--recipe model/recipe.toml --threads 1"));
     assert_ne!(own, quantize("usual", ""));
-    scratch.refuses("quantize model -o mixed --calibration self --calibration recipe.toml", &["self", "mixed"]);
+    scratch.refuses("quantize model -o mixed --calibration self --calibration model/recipe.toml", &["self", "mixed"]);
 }

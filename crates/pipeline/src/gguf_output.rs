@@ -166,7 +166,7 @@ impl Container for GgufFile<'_> {
         self.output.finish().map(|()| Hashes::default())
     }
 
-    fn seal(&self, manifest: Manifest) -> Result<()> {
+    fn seal(&self, manifest: Manifest, _: Option<crate::Score>) -> Result<()> {
         if manifest.canary.is_empty() {
             return Ok(());
         }

@@ -5,6 +5,7 @@
 mod bench;
 mod calibrate;
 mod canary;
+mod card;
 pub mod conversion;
 mod destination;
 mod evaluate;

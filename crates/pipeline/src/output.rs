@@ -21,7 +21,7 @@ use rayon::prelude::*;
 
 use crate::plan::UnitFormat;
 use crate::work::{Receipt, Rounded, Work};
-use crate::{Events, Recipe, memory};
+use crate::{Events, Recipe, Score, card, memory};
 
 /// What an output is sent. One unit's tensors all come before its end, and before any of the next unit's.
 pub enum Parcel {
@@ -49,8 +49,8 @@ pub trait Container: Sync {
     /// Makes it readable, and gives the hashes that it does not hold itself. It fails if a tensor is missing.
     fn close(&self) -> Result<Hashes>;
 
-    /// Completes it with what it has room for of the manifest.
-    fn seal(&self, manifest: Manifest) -> Result<()>;
+    /// Completes it with what it has room for of the manifest and the score.
+    fn seal(&self, manifest: Manifest, score: Option<Score>) -> Result<()>;
 }
 
 /// The units that a plan changes, and their formats.
@@ -181,7 +181,9 @@ impl Container for Folder<'_> {
         self.writer.finish()
     }
 
-    fn seal(&self, manifest: Manifest) -> Result<()> {
+    fn seal(&self, mut manifest: Manifest, score: Option<Score>) -> Result<()> {
+        let body = card::of_quantization(&manifest, score);
+        card::write(&self.path, &mut manifest, Some(&body))?;
         manifest.write(&self.path)
     }
 }

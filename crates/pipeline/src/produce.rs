@@ -161,7 +161,7 @@ impl<'a> Production<'a> {
             ..Outcome::default()
         };
         drop(written);
-        container.seal(manifest)?;
+        container.seal(manifest, score)?;
         Ok(outcome)
     }
 }

@@ -76,10 +76,10 @@ pub struct DeviceOptions {
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub threads: Option<u16>,
-    /// Seed 0 takes text from its start; any other draws another sample [default: 0]
+    /// For sampling tokens and windows of text; 0 takes text from its start [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// The accuracy of matrix products [default: fast for calibration, exact for scores]
+    /// The accuracy of matrix products [default: exact for scores, otherwise fast]
     #[arg(long, ignore_case = true)]
     pub precision: Option<Precision>,
     /// The cap on host memory.
@@ -127,7 +127,7 @@ pub struct CalibrationOptions {
     /// How to round [default: calibrated]
     #[arg(long, ignore_case = true)]
     pub method: Option<Method>,
-    /// Text, JSONL or Parquet; repeatable [default: the built-in corpus]
+    /// Text, JSONL or Parquet, repeatable; or `self`, for text that the model writes [default: the built-in corpus]
     #[arg(long, value_name = "FILE")]
     #[serde(default)]
     pub calibration: Vec<PathBuf>,
@@ -233,7 +233,8 @@ impl Recipe {
         let stock = latentq_calibration::RECIPES.iter().find(|(name, _)| path == Path::new(name) && !path.is_file());
         let text = stock.map_or_else(|| read_toml_text(path), |(_, text)| Ok((*text).into()))?;
         let mut recipe = Self::parse(&text).with_context(|| format!("{} is not a valid recipe", path.display()))?;
-        let files = recipe.data.calibration.iter_mut().chain(&mut recipe.text).chain(&mut recipe.sensitivity);
+        let calibration = recipe.data.calibration.iter_mut().filter(|file| file.as_os_str() != crate::text::SELF);
+        let files = calibration.chain(&mut recipe.text).chain(&mut recipe.sensitivity);
         for file in files.chain(&mut recipe.compute.spill_folder) {
             *file = path.with_file_name("").join(&*file);
         }

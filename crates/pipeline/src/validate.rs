@@ -36,8 +36,7 @@ impl Validation {
     fn of_weights(path: &Path, hashes: Option<&Hashes>) -> (Self, Option<Subject>) {
         let mut validation = Self { checked: vec!["structure"], ..Self::default() };
         let subject = validation.record(Checkpoint::open(path)).and_then(|checkpoint| {
-            let in_gguf = checkpoint.gguf().map(|file| file.hash_problems(|| checkpoint.release_pages()));
-            if let Some(problems) = in_gguf.or_else(|| Some(hashes?.problems(&checkpoint))) {
+            if let Some(problems) = checkpoint.hash_problems(hashes) {
                 validation.checked.push("hashes");
                 validation.problems.extend(problems);
             }

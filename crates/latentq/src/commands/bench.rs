@@ -1,10 +1,10 @@
 use anyhow::Result;
-use latentq_compute::Precision;
+
 use latentq_pipeline::{Bytes, DeviceOptions, Event, Events};
 use latentq_runtime::{DecodeRate, Latency, Measurement, Stats, Workload};
 use serde_json::json;
 
-use super::run::{Chunk, load};
+use super::run::{Chunk, load, open_device};
 use super::{Printout, set_threads, table};
 use crate::console::Console;
 
@@ -104,7 +104,7 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     let workloads: Vec<_> = sizes.map(|(batch, context)| Workload { batch, context, steps: *tokens }).collect();
     workloads.iter().try_for_each(|workload| workload.check())?;
     let events = Events(&|event| console.hear(event));
-    let device = arguments.compute.open(Precision::Fast, events)?;
+    let device = open_device(&arguments.compute, events)?;
     let (mut runtime, mut runs) = (load(&arguments.model, &device, arguments.chunk, console)?, Vec::new());
     console.hear(Event::Started { phase: "Measuring", steps: workloads.len() });
     for workload in workloads {

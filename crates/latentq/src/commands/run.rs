@@ -59,6 +59,12 @@ pub struct Chunk {
     chunk: Option<u32>,
 }
 
+/// On a CPU, caches and snapshots are sized to stay within `--memory`.
+pub fn open_device(options: &DeviceOptions, events: Events) -> Result<Device> {
+    let device = options.open(Precision::Fast, events)?;
+    Ok(device.limited(options.host.memory.filter(|_| !device.is_gpu()).map_or(u64::MAX, |cap| cap.0 / 2)))
+}
+
 /// Checks a model and brings it to the device.
 pub fn load(model: &str, device: &Device, chunk: Chunk, console: &Console) -> Result<Runtime> {
     // Huge pages would round the runtime's few small buffers up by tens of megabytes.
@@ -166,7 +172,7 @@ pub fn run(arguments: &Arguments, console: &Console, is_json: bool) -> Result<Pr
     settings.sampling.seed = arguments.compute.seed.unwrap_or(0);
     settings.check()?;
     let events = Events(&|event| console.hear(event));
-    let device = arguments.compute.open(Precision::Fast, events)?;
+    let device = open_device(&arguments.compute, events)?;
     let mut runtime = load(&arguments.model, &device, arguments.chunk, console)?;
     let system = Vec::from_iter(arguments.system.iter().map(|text| json!({"role": "system", "content": text})));
     let opening = (arguments.chat || arguments.interactive || !system.is_empty()).then_some(&system[..]);

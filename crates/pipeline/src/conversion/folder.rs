@@ -231,7 +231,7 @@ pub fn write(
         .manifest
         .clone()
         .unwrap_or_else(|| Manifest { source_fingerprint: inventory.checkpoint.fingerprint(), ..Manifest::default() });
-    let manifest = Manifest {
+    let mut manifest = Manifest {
         producer: PRODUCER.into(),
         options: if earlier.options.is_null() { json!({}) } else { earlier.options.clone() },
         plan: if changes.is_empty() && loss.is_none() { earlier.plan.clone() } else { Vec::new() },
@@ -240,6 +240,10 @@ pub fn write(
         ..earlier
     };
     writer.sync()?;
+    // What an earlier card says of the same weights still holds.
+    let lost = if loss.is_none() { "losing nothing" } else { "with a loss that `latentq eval` can measure" };
+    let body = manifest.plan.is_empty().then(|| format!("The weights were converted to {}, {lost}.\n", options.to));
+    crate::card::write(folder, &mut manifest, body.as_deref())?;
     manifest.write(folder)?;
     Ok(loss)
 }
