@@ -134,7 +134,8 @@ fn bad_text_and_bad_tokens_are_refused() {
 fn any_flipped_bit_fails_validation() {
     let scratch = Scratch::with("granitemoe");
     scratch.json(&format!("quantize model -o out --uniform {QUICK}"));
-    for name in scratch.list("out") {
+    // The card is the owner's to edit.
+    for name in scratch.list("out").into_iter().filter(|name| name != "README.md") {
         let (path, intact) = (format!("out/{name}"), scratch.read(&format!("out/{name}")));
         let spread = (0..12).map(|step| step * (intact.len() - 1) / 11);
         for (at, bit) in spread.chain([9, 40]).zip((0..8).cycle()) {

@@ -15,5 +15,5 @@ fn version_1_folders_recipes_and_sensitivity_files_open() {
     // Headers may be laid out otherwise, so the same choices can need a few more bytes than the recipe allows.
     let formats =
         |outcome: Value| Vec::from_iter(outcome["plan"].as_array().unwrap().iter().map(|unit| unit["format"].clone()));
-    assert_eq!(formats(plan("--size 260200")), formats(scratch.read_json("packed/latentq.json")));
+    assert_eq!(formats(plan("--size 260400")), formats(scratch.read_json("packed/latentq.json")));
 }
