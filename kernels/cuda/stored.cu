@@ -144,7 +144,7 @@ INLINE uint4 read_once(const uint4* from) {
 // On the tensor cores, for BF16 activations and rows of whole 64 bytes. A warp takes 16 outputs, and warps along `y`
 // divide the inputs. Inputs may meet the product in any order, so each thread decodes sixteen adjacent bytes.
 INLINE void multiply(const View& out, const View& x, const Stack& stack, const Routes& routes, int block_shift) {
-    constexpr int EIGHTHS = 16 / BITS, AHEAD = 4, SCALE_BYTES = SCALAR == F32 ? 4 : SCALAR <= BF16 ? 2 : 1;
+    constexpr int EIGHTHS = 16 / BITS, AHEAD = 2, SCALE_BYTES = SCALAR == F32 ? 4 : SCALAR <= BF16 ? 2 : 1;
     __shared__ int lists[8][GROUP];
     __shared__ Four parts[8][32];
     const int lane = threadIdx.x, warp = threadIdx.z * blockDim.y + threadIdx.y, steps = stack.inputs / (32 * EIGHTHS);
@@ -193,10 +193,10 @@ INLINE void multiply(const View& out, const View& x, const Stack& stack, const R
     }
 }
 
-KERNEL __launch_bounds__(256, 2) multiply_tiles(View out, View x, Stack stack, Routes routes, int block_shift) {
+KERNEL __launch_bounds__(256, 4) multiply_tiles(View out, View x, Stack stack, Routes routes, int block_shift) {
     multiply(out, x, stack, {nullptr, routes.count, 1}, block_shift);
 }
 
-KERNEL __launch_bounds__(256, 2) multiply_experts(View out, View x, Stack stack, Routes routes, int block_shift) {
+KERNEL __launch_bounds__(256, 4) multiply_experts(View out, View x, Stack stack, Routes routes, int block_shift) {
     multiply(out, x, stack, routes, block_shift);
 }

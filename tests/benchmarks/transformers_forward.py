@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 STEPS = 64
@@ -34,7 +35,9 @@ def decode_seconds(model: torch.nn.Module, ids: torch.Tensor) -> float:
         for _ in range(STEPS):
             latest = model(latest.logits[:, -1:].argmax(-1), past_key_values=latest.past_key_values)
 
-    return best_seconds(decode) / STEPS
+    # cuDNN's attention plans anew for every length of the cache, which would take most of the time.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return best_seconds(decode) / STEPS
 
 
 def forward_seconds(model: torch.nn.Module, ids: torch.Tensor) -> float:

@@ -154,6 +154,7 @@ pub fn project(x: View, weights: &Weights, groups: Option<Groups>) -> Tensor {
             None => (x.slice(s![rows, ..]), None),
         };
         match prepared {
+            #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, reason = "there are no tiles"))]
             Prepared::Tiled(bf16, tiles) => tiled_bf16(out, &bf16.left(x, picks), &tiles[matrix], Product::ASSIGN),
             Prepared::Held(bf16, matrices) => {
                 let row = |row: usize| x.index_axis_move(Axis(0), row).to_slice().expect("adjacent");

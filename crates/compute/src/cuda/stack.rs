@@ -146,14 +146,14 @@ impl Stack {
             let config = blocks([groups, outputs.div_ceil(8).min(32_768)], [32, 8], 0);
             return gpu.launch(source, "multiply_rows", config, &[&out, &x, &raw, &routes]);
         };
-        // Few outputs would leave most of the GPU idle, so then warps divide the inputs.
-        let (tiles, wanted) = (outputs.div_ceil(16), 24 * gpu.processors);
-        let splits = wanted.div_ceil(groups * tiles).min(steps.div_ceil(4)).next_power_of_two().min(8);
-        let together = (4 / splits).max(1);
-        let (config, name) = (
-            volume([groups, tiles.div_ceil(together), 1], [32, splits, together]),
-            if is_routed { "multiply_experts" } else { "multiply_tiles" },
-        );
+        // Few outputs would leave most of the GPU idle, so then warps divide the inputs, as they do long rows.
+        let (tiles, wanted) = (outputs.div_ceil(16), 32 * gpu.processors);
+        let splits =
+            wanted.div_ceil(groups * tiles).max((steps / 8).min(2)).min(steps.div_ceil(2)).next_power_of_two().min(8);
+        // Short rows go two tiles to a warp, which halves the search for routes.
+        let (together, turns) = ((4 / splits).max(1), if steps <= 8 && groups * tiles > 4 * wanted { 2 } else { 1 });
+        let config = volume([groups, tiles.div_ceil(together * turns).min(32_768), 1], [32, splits, together]);
+        let name = if is_routed { "multiply_experts" } else { "multiply_tiles" };
         gpu.launch(source, name, config, &[&out, &x, &raw, &routes, &shift])
     }
 }

@@ -133,14 +133,14 @@ pub fn held_spans(bench: &Bench) -> Result<()> {
 
 /// Two projections in a row and the weighted sum, for a run that leaves some experts out.
 pub fn routed_experts(bench: &Bench) -> Result<()> {
-    let (device, experts, run, width) = (bench.device.narrowing(true), 9, 2..8, 128);
+    let (device, experts, run, width) = (bench.device.narrowing(true), 9, 2..8, 256);
     let rule = Selection { softmax: true, renormalize: true, per_token: 3, groups: 1, kept_groups: 1, scale: 1.0 };
     for (kind, is_held) in [(NVFP4, true), (BF16, true), (BF16, false)] {
         let (pieces, values) = lend(run.clone().map(|expert| Piece::new(kind, [width; 2], 10 * expert as u64)));
         let shape = [run.len(), width, width];
         let weights =
             if is_held { device.hold(shape, pieces) } else { device.prepare(device.upload(shape, &values)?) }?;
-        for tokens in [2, 50, 750] {
+        for tokens in [2, 50, 680, 750] {
             let ((x, inputs), (logits, _)) =
                 (bench.random([1, tokens, width], 3)?, bench.random([1, tokens, experts], 4)?);
             let routing = device.route(logits.view(), None, rule)?;
