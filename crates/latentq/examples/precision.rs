@@ -20,7 +20,7 @@ fn main() -> Result<()> {
     let (source, exact, mut fast) =
         (open(source, Precision::Exact)?, open(packed, Precision::Exact)?, open(packed, Precision::Fast)?);
 
-    let mut totals = [0.0; 3];
+    let mut totals = [0.0; 5];
     for window in tokens.chunks(LENGTH) {
         let logits = |decoder: &Decoder| {
             device.upload([1, LENGTH, source.model().vocabulary()], &decoder.logits(window, &mut Cache::default())?)
@@ -30,15 +30,18 @@ fn main() -> Result<()> {
             fast.chunk = chunk;
             found.push(logits(&fast)?);
         }
-        for (total, found) in totals.iter_mut().zip(found) {
+        let pairs = found.iter().map(|found| [&expected, found]).chain(found[1..].iter().map(|fast| [&found[0], fast]));
+        for (total, pair) in totals.iter_mut().zip(pairs) {
             *total +=
-                device.compare([expected.view(), found.view()], window)?.iter().map(|at| f64::from(at.kl)).sum::<f64>();
+                device.compare(pair.map(|side| side.view()), window)?.iter().map(|at| f64::from(at.kl)).sum::<f64>();
         }
     }
-    let [weights, prefill, decode] = totals.map(|total| total / tokens.len() as f64);
+    // The rise in the KL from the source is noisy, so the KL between the two precisions is given too.
+    let [weights, prefill, decode, prefill_apart, decode_apart] = totals.map(|total| total / tokens.len() as f64);
+    let shares = |with: f64, apart: f64| json!({"adds": with / weights - 1.0, "from_exact": apart / weights});
     println!(
         "{}",
-        json!({"kl": weights, "prefill_adds": prefill / weights - 1.0, "decode_adds": decode / weights - 1.0})
+        json!({"kl": weights, "prefill": shares(prefill, prefill_apart), "decode": shares(decode, decode_apart)})
     );
     Ok(())
 }
