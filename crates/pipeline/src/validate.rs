@@ -96,7 +96,11 @@ pub fn validate_for(
 fn check(path: &Path, engine: Option<(Engine, usize)>, compute: &DeviceOptions, events: Events) -> Result<Validation> {
     ensure!(path.exists(), "{} is not a folder or a GGUF file", path.display());
     let has_manifest = path.is_dir() && (engine.is_none() || path.join(Manifest::NAME).exists());
-    let manifest = has_manifest.then(|| Manifest::read(path));
+    let manifest = has_manifest.then(|| {
+        let remedy = "if another tool wrote this folder, check it with --engine";
+        ensure!(path.join(Manifest::NAME).exists(), "{} has no {}; {remedy}", path.display(), Manifest::NAME);
+        Manifest::read(path)
+    });
     events.start("Checking the files", 1);
     let hashes = manifest.as_ref().and_then(|manifest| Some(&manifest.as_ref().ok()?.hashes));
     let (mut validation, subject) = Validation::of_weights(path, hashes);
