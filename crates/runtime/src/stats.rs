@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use latentq_checkpoint::Matrix;
-use latentq_model::{Block, Cache, Model, Role};
+use latentq_model::{Block, Cache, Model, Role, Unit};
 use serde::Serialize;
 
 use crate::decoder::Pass;
@@ -173,14 +173,12 @@ impl<M: Borrow<Model> + Sync> Runtime<M> {
     /// What was measured since the last call.
     pub fn take_stats(&mut self) -> Stats {
         let (recorder, model) = (std::mem::take(&mut self.recorder), self.decoder.model());
-        let always_read =
-            model.inventory.units.iter().filter(|unit| unit.layer.is_some() && unit.role != Role::Experts);
-        let dense_mlps = model.inventory.units.iter().filter(|unit| {
+        let is_routed = |unit: &Unit| {
             unit.role == Role::Experts
-                && !matches!(model.sublayer(unit.stage).map(|one| &one.block), Some(Block::Moe(_)))
-        });
-        let shared_bytes =
-            bytes_of(always_read.chain(dense_mlps).flat_map(|unit| unit.matrices()).chain(model.network.head.parts()));
+                && matches!(model.sublayer(unit.stage).map(|one| &one.block), Some(Block::Moe(_)))
+        };
+        let always_read = model.inventory.units.iter().filter(|unit| unit.layer.is_some() && !is_routed(unit));
+        let shared_bytes = bytes_of(always_read.flat_map(|unit| unit.matrices()).chain(model.network.head.parts()));
         let rate = |(batch, Steps { seconds, expert_bytes }): (usize, Steps)| {
             let expert_bytes_per_step = expert_bytes.map(|bytes| bytes / seconds.len() as u64);
             DecodeRate {
