@@ -52,7 +52,9 @@ fn run_and_midway(scratch: &Scratch, output: &str, steps: usize, action: impl Fn
 
 fn interrupt(scratch: &Scratch, output: &str, steps: usize) {
     let stop = || std::panic::resume_unwind(Box::new("interrupted"));
-    assert!(catch_unwind(AssertUnwindSafe(|| run_and_midway(scratch, output, steps, stop))).is_err());
+    if let Ok(ended) = catch_unwind(AssertUnwindSafe(|| run_and_midway(scratch, output, steps, stop))) {
+        panic!("the run ended before it was interrupted: {:?}", ended.map(|_| ()));
+    }
 }
 
 /// In stages: the embedding, a mixer and its experts.
