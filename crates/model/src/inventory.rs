@@ -99,6 +99,11 @@ impl Unit {
         &self.linears()[0].parts()[0]
     }
 
+    /// Whether calibration has anything to say about it.
+    pub fn learns_from_text(&self) -> bool {
+        !matches!(self.role, Role::Embedding | Role::Head) && self.pinned.is_none()
+    }
+
     /// Its number of weights.
     pub fn size(&self) -> usize {
         self.linears().into_iter().map(Linear::size).sum()

@@ -9,7 +9,7 @@ use latentq_checkpoint::manifest::Manifest;
 use latentq_report::significant;
 use regex::bytes::Regex;
 
-use crate::staging::write_atomically;
+use crate::host::files::write_atomically;
 use crate::{Bytes, Score};
 
 const NAME: &str = "README.md";

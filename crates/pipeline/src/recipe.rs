@@ -1,59 +1,18 @@
-//! The options of a run. One definition serves the command line and TOML recipes.
+//! The options of `quantize`. One definition serves the command line and TOML recipes.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use latentq_checkpoint::read_toml_text;
 use latentq_codec::Format;
-use latentq_compute::{Device, DeviceChoice, Precision};
 use latentq_export::Target;
 use latentq_model::Role;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Events, MemoryOption, memory};
-
-/// A size, written as `900MB`, `4GiB` or a plain number of bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "bytesize::ByteSize")]
-pub struct Bytes(pub u64);
-
-impl From<bytesize::ByteSize> for Bytes {
-    fn from(size: bytesize::ByteSize) -> Self {
-        Self(size.as_u64())
-    }
-}
-
-impl FromStr for Bytes {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.parse::<bytesize::ByteSize>()
-            .map(Self::from)
-            .map_err(|_| "expected a size such as 895721520, 900MB or 4GiB".into())
-    }
-}
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.pad(&bytesize::ByteSize(self.0).display().si().to_string())
-    }
-}
-
-/// How weights are rounded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Method {
-    /// With error feedback, from the activations on calibration text.
-    #[default]
-    Calibrated,
-    /// Each block on its own, with a scale search. It needs no text and no forward pass.
-    Nearest,
-}
+use crate::{Bytes, CalibrationOptions, DeviceOptions, Method};
 
 /// The format of activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -63,80 +22,6 @@ pub enum Activations {
     Source,
     /// NVFP4 wherever the weights are, with calibrated global scales (W4A4).
     Nvfp4,
-}
-
-/// Where and how to compute.
-#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[command(next_help_heading = "Computing")]
-pub struct DeviceOptions {
-    /// auto, cpu, cuda or cuda:N [default: auto]
-    #[arg(long)]
-    pub device: Option<String>,
-    /// CPU threads [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    pub threads: Option<u16>,
-    /// For sampling tokens and windows of text; 0 takes text from its start [default: 0]
-    #[arg(long, value_name = "N")]
-    pub seed: Option<u64>,
-    /// The accuracy of matrix products [default: exact for scores, otherwise fast]
-    #[arg(long, ignore_case = true)]
-    pub precision: Option<Precision>,
-    /// The cap on host memory.
-    #[command(flatten)]
-    #[serde(flatten)]
-    pub host: MemoryOption,
-    /// The GPU memory to size batches for [default: what is free]
-    #[arg(long, value_name = "BYTES")]
-    pub gpu_memory: Option<Bytes>,
-    /// Where activations go that do not fit in memory [default: beside the output, or the temporary folder]
-    #[arg(long, value_name = "DIR")]
-    pub spill_folder: Option<PathBuf>,
-}
-
-/// Batches decide the last bits of sums, so they must not follow every small change in a GPU's free memory.
-fn rounded_down(bytes: u64) -> u64 {
-    let step = 1 << bytes.max(8).ilog2() >> 3;
-    bytes / step * step
-}
-
-impl DeviceOptions {
-    /// Opens the device and says which it is.
-    pub fn open(&self, default: Precision, events: Events) -> Result<Device> {
-        let choice = self.device.as_deref().map_or(Ok(DeviceChoice::Auto), str::parse).map_err(anyhow::Error::msg)?;
-        let mut device = Device::open(choice, self.precision.unwrap_or(default))?;
-        if device.is_gpu() {
-            device = device.limited(self.gpu_memory.map_or(rounded_down(device.working_memory()), |given| given.0));
-        }
-        self.host.apply();
-        memory::spill_into(self.spill_folder.clone());
-        let why = match (device.why_no_gpu(), choice) {
-            (Some(why), _) => format!(", because {why}"),
-            (None, DeviceChoice::Auto) => ", the first GPU".into(),
-            _ => String::new(),
-        };
-        events.note(format!("Device: {}{why}", device.describe()));
-        Ok(device)
-    }
-}
-
-/// What to calibrate on.
-#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
-#[command(next_help_heading = "Calibration")]
-pub struct CalibrationOptions {
-    /// How to round [default: calibrated]
-    #[arg(long, ignore_case = true)]
-    pub method: Option<Method>,
-    /// Text, JSONL or Parquet, repeatable; or `self`, for text that the model writes [default: the built-in corpus]
-    #[arg(long, value_name = "FILE")]
-    #[serde(default)]
-    pub calibration: Vec<PathBuf>,
-    /// Calibration windows [default: to suit the device and the model]
-    #[arg(long, value_name = "N")]
-    pub windows: Option<usize>,
-    /// Tokens in each window [default: 2048 on a GPU, 512 on a CPU]
-    #[arg(long, value_name = "N")]
-    pub length: Option<usize>,
 }
 
 /// Fixes the format of the units that it matches. All that it gives must match.
@@ -233,7 +118,8 @@ impl Recipe {
         let stock = latentq_calibration::RECIPES.iter().find(|(name, _)| path == Path::new(name) && !path.is_file());
         let text = stock.map_or_else(|| read_toml_text(path), |(_, text)| Ok((*text).into()))?;
         let mut recipe = Self::parse(&text).with_context(|| format!("{} is not a valid recipe", path.display()))?;
-        let calibration = recipe.data.calibration.iter_mut().filter(|file| file.as_os_str() != crate::text::SELF);
+        let calibration =
+            recipe.data.calibration.iter_mut().filter(|file| file.as_os_str() != crate::forward::text::SELF);
         let files = calibration.chain(&mut recipe.text).chain(&mut recipe.sensitivity);
         for file in files.chain(&mut recipe.compute.spill_folder) {
             *file = path.with_file_name("").join(&*file);

@@ -11,7 +11,8 @@ use latentq_model::{Inventory, Role};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{DeviceOptions, Events, Subject, canary};
+use crate::forward::canary;
+use crate::{DeviceOptions, Events, Subject};
 
 /// The verdict on a folder.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -19,7 +19,7 @@ use super::job::{self, Job};
 use super::route::{Route, Router};
 use super::source::Source;
 use super::{ConversionOptions, Layout, Loss};
-use crate::staging::require_space;
+use crate::host::files::require_space;
 use crate::{Events, PRODUCER};
 
 /// The output's tensors, and the jobs that make them.

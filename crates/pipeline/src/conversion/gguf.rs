@@ -16,7 +16,7 @@ use super::job::{self, Job};
 use super::source::Source;
 use super::{ConversionOptions, Loss};
 use crate::Events;
-use crate::staging::require_space;
+use crate::host::files::require_space;
 
 /// The type that takes a matrix's weights or codes as they are.
 fn own_type(matrix: &Matrix) -> Option<BlockType> {

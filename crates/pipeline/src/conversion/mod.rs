@@ -18,7 +18,7 @@ use serde::Serialize;
 pub use loss::Loss;
 
 use self::source::Source;
-use crate::staging::Staging;
+use crate::host::staging::Staging;
 use crate::{Bytes, Events, Subject};
 
 /// What a checkpoint can be converted to.

@@ -3,33 +3,16 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use latentq_checkpoint::packed_specs;
-use latentq_codec::ggml::BlockType;
 use latentq_codec::{Format, Scalar};
-use latentq_model::{Linear, Role, Unit};
+use latentq_model::{Role, Unit};
 
-use super::UnitFormat;
 use crate::Sensitivity;
-use crate::nearest::relative_error;
 use crate::sensitivity::UnitCosts;
+use crate::solver::UnitFormat;
+use crate::solver::nearest::relative_error;
 
 /// The last projection's share of a unit's damage, where that was not measured.
 const EVEN_SHARE: f64 = 0.5;
-
-/// The size of a unit's tensors in a folder or, in a format that only GGUF has, in such a file.
-pub fn packed_bytes(unit: &Unit, format: UnitFormat, model: Scalar) -> u64 {
-    let bytes = |(linear, format): (&Linear, Format)| match BlockType::of_format(format) {
-        Some(kind) if Format::GGUF.contains(&format) => kind.bytes(linear.size()) as u64,
-        _ => {
-            let specs = linear
-                .parts_of(0..1)
-                .iter()
-                .flat_map(|matrix| packed_specs(matrix, format.layout(matrix.columns, model)));
-            specs.map(|spec| spec.bytes()).sum::<u64>() * linear.count as u64
-        }
-    };
-    format.of(unit).map(bytes).sum()
-}
 
 /// The damage of a unit whose projections differ, from that of the whole unit in the format of each.
 fn blend([first, last]: [f64; 2], last_share: f64) -> f64 {

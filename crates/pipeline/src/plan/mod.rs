@@ -4,7 +4,6 @@ mod costs;
 mod knapsack;
 mod overrides;
 mod policy;
-mod unit_format;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,11 +14,10 @@ use latentq_export::Menu;
 use latentq_model::Unit;
 
 use self::costs::Costs;
-pub use self::costs::packed_bytes;
 use self::knapsack::{Frontier, Price};
 use self::policy::{Latitude, Policy};
-pub use self::unit_format::UnitFormat;
-use crate::destination::Destination;
+use crate::output::Destination;
+use crate::solver::UnitFormat;
 use crate::{Bytes, Sensitivity};
 
 /// A bulk unit whose KL for each byte is this many times the median keeps 8 bits.
@@ -95,7 +93,7 @@ impl<'a> Planner<'a> {
     fn tensor_bytes(&self, unit: &Unit, format: Option<UnitFormat>) -> u64 {
         match (&self.policy.destination.gguf, format) {
             (Some(gguf), _) => gguf.unit_bytes(unit, format),
-            (None, Some(format)) => packed_bytes(unit, format, self.policy.inventory.scalar()),
+            (None, Some(format)) => format.bytes(unit, self.policy.inventory.scalar()),
             (None, None) => unit.bytes(),
         }
     }

@@ -7,10 +7,10 @@ use latentq_codec::{Format, Layout};
 use latentq_export::{LoadRules, Menu, Severity};
 use latentq_model::{Inventory, Role, Unit};
 
-use super::UnitFormat;
 use super::overrides::{self, Override};
 use crate::Recipe;
-use crate::destination::Destination;
+use crate::output::Destination;
+use crate::solver::UnitFormat;
 
 /// The formats that a unit may have, where none means the source's bytes.
 #[derive(Clone, Debug)]

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::exam::hash;
 use super::sketch::Sketch;
 use crate::Events;
-use crate::evaluate::{mean_kl, top1};
+use crate::forward::compare::{mean_kl, top1};
 
 /// The first span, and the runs that the gate pairs.
 const STRETCH: usize = 128;

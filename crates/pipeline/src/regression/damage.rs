@@ -7,8 +7,8 @@ use latentq_model::{Model, Resident, Run, Stream};
 use super::exam::Exam;
 use super::trace::parts;
 use crate::Events;
-use crate::evaluate::{diverge, mean_kl};
-use crate::pass::stream_capacity;
+use crate::forward::compare::{diverge, mean_kl};
+use crate::forward::pass::stream_capacity;
 
 /// The multiplications to spend, and the bounds on the tokens that they buy.
 const WORK: usize = 3_000_000_000_000;

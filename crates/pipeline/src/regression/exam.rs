@@ -12,11 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Options;
 use super::probes::Suite;
-use crate::{Events, evaluation_windows};
+use crate::Events;
+use crate::forward::text::{SAMPLE_LENGTH, evaluation_windows, spread_sample};
 
 const DEFAULT_CONTEXT: usize = 4096;
-/// Many short sequences vary less than a few long ones.
-const SAMPLE_LENGTH: usize = 128;
 
 #[derive(Serialize, Deserialize)]
 pub struct Exam {
@@ -85,8 +84,6 @@ impl Exam {
     /// About `tokens` tokens in short sequences from all over the windows, and the length of those sequences.
     pub fn sample(&self, tokens: usize) -> (Vec<u32>, usize) {
         let length = self.length.min(SAMPLE_LENGTH);
-        let pieces: Vec<_> = self.tokens.chunks(self.length).flat_map(|window| window.chunks_exact(length)).collect();
-        let wanted = (tokens / length).clamp(1, pieces.len());
-        ((0..wanted).flat_map(|at| pieces[(2 * at + 1) * pieces.len() / (2 * wanted)]).copied().collect(), length)
+        (spread_sample(self.tokens.chunks(self.length), length, tokens / length), length)
     }
 }

@@ -9,7 +9,7 @@ use latentq_text::Tokenizer;
 
 use super::exam::Exam;
 use crate::Score;
-use crate::evaluate::mean_kl;
+use crate::forward::compare::mean_kl;
 
 const WORST: usize = 10;
 const CONTEXT_TOKENS: usize = 16;

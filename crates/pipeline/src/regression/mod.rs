@@ -28,9 +28,11 @@ use latentq_text::Tokenizer;
 use self::exam::Exam;
 use self::profile::Profile;
 use self::reference::Reference;
-use crate::evaluate::{check_vocabulary, compare_finished, compare_wave, wave_tokens};
-use crate::pass::shrinking;
-use crate::{DeviceOptions, Events, PRODUCER, footprint, memory, write_atomically};
+use crate::forward::compare::{check_vocabulary, compare_finished, compare_wave, wave_tokens};
+use crate::forward::footprint;
+use crate::forward::pass::shrinking;
+use crate::host::memory;
+use crate::{DeviceOptions, Events, PRODUCER, write_atomically};
 
 /// A model, and what a report calls it.
 #[derive(Clone, Copy)]

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::exam::Exam;
 use crate::Events;
-use crate::evaluate::{predict, targets, wave_tokens};
-use crate::pass::{logit_rows, run_batches};
+use crate::forward::compare::{predict, targets, wave_tokens};
+use crate::forward::pass::{logit_rows, run_batches};
 
 const KEPT: usize = 96;
 /// How many standard errors of the draw a correction may be and still be put down to the draw.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::exam::Exam;
 use super::sketch::Sketch;
 use crate::Events;
-use crate::pass::batches;
+use crate::forward::pass::batches;
 
 const TOKENS: usize = 2048;
 const NUMBERS_PER_TOKEN: usize = 16;

@@ -2,6 +2,7 @@
 
 mod predict;
 mod response;
+mod sample;
 mod stand_ins;
 mod sweep;
 
@@ -17,11 +18,11 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::predict::predict;
 pub use self::response::Response;
+pub(crate) use self::sample::Sample;
 use self::sweep::{Sweep, Trial};
-use crate::pass::shrinking;
-use crate::plan::{UnitFormat, packed_bytes};
-use crate::solver::is_recast;
-use crate::text::{Sample, Texts};
+use crate::forward::pass::shrinking;
+use crate::forward::text::Texts;
+use crate::solver::{UnitFormat, is_recast};
 use crate::{CalibrationOptions, DeviceOptions, Events, Method};
 
 /// The result of `analyze`.
@@ -77,7 +78,7 @@ impl UnitCosts {
         let cost = |(format, kl)| {
             let fitted = UnitFormat::fitting(unit, format)?;
             let kl = if is_recast(unit, fitted) { 0.0 } else { kl };
-            Some(Cost { format, bytes: packed_bytes(unit, fitted, inventory.scalar()), kl })
+            Some(Cost { format, bytes: fitted.bytes(unit, inventory.scalar()), kl })
         };
         let formats = costs.filter_map(cost).collect();
         Self {

@@ -11,12 +11,12 @@ use latentq_codec::{Format, Scalar};
 use latentq_compute::Device;
 use latentq_model::{Id, Linear, Model, Role, Unit};
 
+use super::sample::Sample;
 use super::stand_ins::{PROBE_FORMAT, StandIns};
 use super::sweep::{Stage, Swaps, Sweep, Trial};
 use super::{Response, Sensitivity, UnitCosts, fitting};
-use crate::nearest::relative_error;
 use crate::solver::Solver;
-use crate::text::Sample;
+use crate::solver::nearest::relative_error;
 use crate::{Events, Method};
 
 /// The error of each format on some of the unit's rows, over that of the probe's format.
@@ -99,7 +99,7 @@ pub fn predict(
     trials.insert(0, trials.iter().filter(|trial| is_bulk(trial)).flatten().copied().collect());
 
     // A single matrix or MLP is cheap to solve, and its errors then have the right shape as well as the right size.
-    let learns = |unit: &Unit| method == Method::Calibrated && Solver::learns_from_text(unit);
+    let learns = |unit: &Unit| method == Method::Calibrated && unit.learns_from_text();
     let is_solved = |unit: &Unit| learns(unit) && unit.linears()[0].count == 1;
     let nearest = StandIns::new(&units.iter().copied().filter(|unit| !is_solved(unit)).collect::<Vec<_>>(), scalar);
     let solved = RefCell::new(HashMap::<Id, Swaps>::new());

@@ -8,13 +8,15 @@ use latentq_codec::Format;
 use latentq_compute::{Device, Reduction};
 use latentq_model::{Id, Linear, Model, Resident, Run, Stream, Unit};
 
-use crate::calibrate::{Calibration, Evidence, Findings, Spilling};
-use crate::evaluate::{diverge, mean_kl};
-use crate::pass::{end_stage, stream_capacity};
+use super::sample::Sample;
+use crate::Events;
+use crate::forward::calibrate::{Calibration, Evidence, Findings, Spilling};
+use crate::forward::compare::{diverge, mean_kl};
+use crate::forward::footprint;
+use crate::forward::pass::{end_stage, stream_capacity};
+use crate::forward::streams::Shelf;
+use crate::host::memory;
 use crate::solver::Solver;
-use crate::streams::Shelf;
-use crate::text::Sample;
-use crate::{Events, footprint, memory};
 
 const RESIDENT_STAND_INS: usize = 2;
 /// Shelved streams that are compared with one reading of the clean logits.

@@ -7,11 +7,10 @@ use latentq_codec::{Format, Scalar};
 use latentq_compute::{Device, Gather, Groups, Product, Reduction, Routes, Tensor, View};
 use latentq_model::blocks::Bank;
 
-use super::Solved;
 use super::feedback::{Doubt, Problem, solve};
 use super::metric::OutputMetric;
-use crate::plan::UnitFormat;
-use crate::spill::TokenRows;
+use super::{Solved, UnitFormat};
+use crate::forward::spill::TokenRows;
 
 /// The layer's tokens count for an expert as this many of its own, for each input of the matrix.
 const PRIOR_TOKENS: f32 = 0.5;

@@ -3,15 +3,17 @@
 mod experts;
 mod feedback;
 mod metric;
+pub mod nearest;
 mod piece;
 mod recast;
+mod unit_format;
 
 use std::sync::Mutex;
 
 use anyhow::Result;
 use latentq_codec::{Format, Packed, Scalar};
 use latentq_compute::{Device, Tensor};
-use latentq_model::{Body, Id, Linear, Model, Role, Unit};
+use latentq_model::{Body, Id, Linear, Model, Unit};
 use rayon::prelude::*;
 
 use self::experts::{BankSolver, INPUT_DOUBT};
@@ -20,9 +22,10 @@ use self::metric::OutputMetric;
 pub use self::piece::Piece;
 pub use self::recast::is_recast;
 use self::recast::recast;
-use crate::calibrate::{Evidence, Seen};
-use crate::plan::UnitFormat;
-use crate::{footprint, memory, nearest};
+pub use self::unit_format::UnitFormat;
+use crate::forward::calibrate::{Evidence, Seen};
+use crate::forward::footprint;
+use crate::host::memory;
 
 /// The rounded weights of some of a unit's experts. A unit without experts has just expert 0.
 #[derive(Default)]
@@ -90,11 +93,6 @@ pub struct Solver<'a> {
 }
 
 impl<'a> Solver<'a> {
-    /// Whether calibration has anything to say about a unit.
-    pub fn learns_from_text(unit: &Unit) -> bool {
-        !matches!(unit.role, Role::Embedding | Role::Head) && unit.pinned.is_none()
-    }
-
     pub fn nearest(unit: &'a Unit, model: Scalar) -> Self {
         Self { unit, model, kind: Kind::Nearest }
     }

@@ -6,7 +6,7 @@ use latentq_codec::recast::mxfp4_to_nvfp4;
 use latentq_codec::{Format, Packed};
 use latentq_model::{Linear, Unit};
 
-use crate::plan::UnitFormat;
+use super::UnitFormat;
 
 /// Whether a unit keeps its codes in this format.
 pub fn is_recast(unit: &Unit, format: UnitFormat) -> bool {

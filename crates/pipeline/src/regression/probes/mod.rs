@@ -17,8 +17,8 @@ use latentq_text::Tokenizer;
 use serde::{Deserialize, Serialize};
 
 use crate::Events;
-use crate::evaluate::predict;
-use crate::pass::run_all;
+use crate::forward::compare::predict;
+use crate::forward::pass::run_all;
 
 /// Sequences are padded at their end to a multiple of this, so that many run as one batch.
 const PADDING: usize = 16;

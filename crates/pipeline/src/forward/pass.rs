@@ -4,7 +4,8 @@ use anyhow::Result;
 use latentq_compute::{Device, OutOfMemory};
 use latentq_model::{Model, Resident, Run, Stream};
 
-use crate::{Bytes, Events, memory};
+use crate::host::memory;
+use crate::{Bytes, Events};
 
 /// How often a device's working memory may be halved.
 const HALVINGS: usize = 4;

@@ -10,20 +10,19 @@ use latentq_model::Model;
 use latentq_runtime::{Runtime, Sampling, Settings};
 use latentq_text::{Source, Tokenizer, Windows};
 
-use crate::pass::stream_capacity;
+use super::pass::stream_capacity;
 use crate::{CalibrationOptions, Events};
 
 /// A default amount of text: `work` multiplications' worth on a CPU, within bounds.
-struct Amount {
-    work: f64,
-    cpu_tokens: [usize; 2],
-    gpu_tokens: usize,
+pub struct Amount {
+    pub work: f64,
+    pub cpu_tokens: [usize; 2],
+    pub gpu_tokens: usize,
 }
 
 const CALIBRATION: Amount = Amount { work: 7e12, cpu_tokens: [16_384, 65_536], gpu_tokens: 262_144 };
 const FINAL_SCORE: Amount = Amount { work: 9e11, cpu_tokens: [2048, 8192], gpu_tokens: 8192 };
 const EVALUATION_TEXT: Amount = Amount { work: 3.6e12, cpu_tokens: [8192, 16_384], gpu_tokens: 16_384 };
-const SENSITIVITY: Amount = Amount { work: 1e11, cpu_tokens: [1024, 4096], gpu_tokens: 4096 };
 
 /// In place of a file, this asks for text that the model writes. `./self` is a file.
 pub(crate) const SELF: &str = "self";
@@ -31,11 +30,9 @@ const OPENING_TOKENS: usize = 8;
 
 const SHORT_WINDOW: usize = 512;
 const LONG_WINDOW: usize = 2048;
-/// Many short sequences vary less than a few long ones.
-const SAMPLE_LENGTH: usize = 128;
 
 impl Amount {
-    fn tokens(&self, model: &Model, device: &Device) -> usize {
+    pub fn tokens(&self, model: &Model, device: &Device) -> usize {
         let affordable = 1 << (self.work / model.active_weights() as f64).log2().max(0.0) as u32;
         if device.is_gpu() { self.gpu_tokens } else { usize::clamp(affordable, self.cpu_tokens[0], self.cpu_tokens[1]) }
     }
@@ -165,35 +162,12 @@ impl Texts {
     }
 }
 
-/// Calibration text divided between probing a model and a trial of the solver.
-pub struct Sample {
-    /// Short sequences from all over the text.
-    pub probes: Vec<u32>,
-    pub length: usize,
-    /// Whole windows that the probes are not from, where there is enough text.
-    pub training: Vec<u32>,
-    pub training_length: usize,
-}
+/// Many short sequences vary less than a few long ones.
+pub const SAMPLE_LENGTH: usize = 128;
 
-impl Sample {
-    pub fn new(model: &Model, device: &Device, windows: &Windows, tokens: Option<usize>) -> Self {
-        let (length, count) = (windows.length.min(SAMPLE_LENGTH), windows.count());
-        let wanted = tokens.unwrap_or_else(|| SENSITIVITY.tokens(model, device)).div_ceil(length);
-        // Every fourth window trains the solver, and the others are cut up for probes.
-        let share = |training: bool| {
-            windows
-                .tokens
-                .chunks(windows.length)
-                .enumerate()
-                .filter(move |(at, _)| (at % 4 == 0) == training || count == 1)
-        };
-        let pieces: Vec<_> = share(false).flat_map(|(_, window)| window.chunks_exact(length)).collect();
-        let wanted = wanted.clamp(1, pieces.len());
-        Self {
-            probes: (0..wanted).flat_map(|at| pieces[(2 * at + 1) * pieces.len() / (2 * wanted)]).copied().collect(),
-            training: share(true).flat_map(|(_, window)| window).copied().collect(),
-            training_length: windows.length,
-            length,
-        }
-    }
+/// Up to `count` sequences of `length` tokens, from all over some windows.
+pub fn spread_sample<'a>(windows: impl Iterator<Item = &'a [u32]>, length: usize, count: usize) -> Vec<u32> {
+    let pieces: Vec<_> = windows.flat_map(|window| window.chunks_exact(length)).collect();
+    let count = count.clamp(1, pieces.len());
+    (0..count).flat_map(|at| pieces[(2 * at + 1) * pieces.len() / (2 * count)]).copied().collect()
 }

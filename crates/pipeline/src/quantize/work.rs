@@ -22,7 +22,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::staging::{Staging, lock, remove};
+use crate::host::files::{lock, remove};
+use crate::host::staging::Staging;
 use crate::{Event, Events, Step};
 
 const JOB: &str = "job.json";

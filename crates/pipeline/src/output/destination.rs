@@ -7,11 +7,11 @@ use latentq_checkpoint::Tensor;
 use latentq_export::Target;
 use latentq_model::{Inventory, Role};
 
-use crate::gguf_output::GgufLayout;
-use crate::output::{Container, Folder, shard_plan};
-use crate::plan::UnitFormat;
-use crate::solver::Piece;
-use crate::staging::Staging;
+use super::Container;
+use super::folder::{Folder, shard_plan};
+use super::gguf::GgufLayout;
+use crate::host::staging::Staging;
+use crate::solver::{Piece, UnitFormat};
 use crate::{Events, Recipe, Subject, inspect};
 
 /// What is known of an output before there is a plan.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use latentq_compute::{Device, Tensor, View};
 use latentq_model::{Run, Stream};
 
-use crate::spill::Spill;
+use super::spill::Spill;
 
 pub struct Streams {
     batches: Vec<Stream>,

@@ -2,20 +2,27 @@
 
 use anyhow::Result;
 
-use crate::bench::Bench;
-use crate::calibrate::Spilling;
-use crate::destination::Destination;
-use crate::output::changed;
-use crate::parts::Part;
+use super::parts::Part;
+use super::work::Work;
+use super::workbench::Workbench;
+use crate::Step;
+use crate::forward::calibrate::Spilling;
+use crate::forward::footprint;
+use crate::host::files::{allocated, require_space};
+use crate::host::memory;
+use crate::output::{Destination, changed};
 use crate::plan::Plan;
-use crate::staging::{allocated, require_space};
-use crate::work::Work;
-use crate::{Step, footprint, memory};
 
-pub fn require(destination: &Destination, bench: Option<&Bench>, plan: &Plan, work: &Work, step: Step) -> Result<()> {
+pub fn require(
+    destination: &Destination,
+    workbench: Option<&Workbench>,
+    plan: &Plan,
+    work: &Work,
+    step: Step,
+) -> Result<()> {
     let units: Vec<_> = changed(destination.inventory, &plan.formats).map(|(unit, _)| unit).collect();
-    let (needed, spilled) = bench.map_or((footprint::nearest(units.iter().copied()), 0), |bench| {
-        let (Bench { model, device, texts }, windows) = (bench, &bench.texts.calibration);
+    let (needed, spilled) = workbench.map_or((footprint::nearest(units.iter().copied()), 0), |workbench| {
+        let (Workbench { model, device, texts }, windows) = (workbench, &workbench.texts.calibration);
         let solving = footprint::calibration(model, device, windows.length, &units);
         let spilling = Spilling::choose(model, device, windows.tokens.len(), &units, solving);
         (solving.max(footprint::scoring(model, device, texts.held_out.length, 2)), spilling.bytes)

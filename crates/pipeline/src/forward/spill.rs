@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use latentq_compute::{Device, Tensor, View};
 use positioned_io::{ReadAt, WriteAt};
 
-use crate::memory::spill_folder;
+use crate::host::memory::spill_folder;
 
 /// `[1, rows, width]` in a file that has no name, and so is gone however the process ends.
 pub struct Spill {

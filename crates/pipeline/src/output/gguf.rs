@@ -14,9 +14,9 @@ use latentq_export::gguf::{Blueprint, Output, TokenizerKeys};
 use latentq_model::{Inventory, Linear, Unit};
 use rayon::prelude::*;
 
+use super::{Container, audit, changed};
 use crate::conversion::gguf::{choose, dropped, write_matrix};
-use crate::output::{Container, audit, changed};
-use crate::plan::UnitFormat;
+use crate::solver::UnitFormat;
 use crate::{Recipe, Subject};
 
 /// The header is laid out before the canary is known, so it keeps this many bytes of JSON's white space for it.

@@ -8,8 +8,8 @@ use latentq_compute::{Device, Divergence, Tensor};
 use latentq_model::{Model, Resident, Run, Stream};
 use serde::Serialize;
 
-use crate::pass::{logit_rows, run_all, run_batches, stream_capacity};
-use crate::{Events, footprint, memory};
+use super::pass::{logit_rows, run_batches, stream_capacity};
+use crate::Events;
 
 /// How far a candidate is from its source.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -136,24 +136,4 @@ pub(crate) fn predict(run: Run, stream: &Stream, rows: Range<usize>) -> Result<(
     let found = run.device.compare([logits.view(); 2], &targets(stream, rows))?;
     check_finite(run.model, &found, 0)?;
     Ok((logits, found))
-}
-
-/// The `[tokens, vocabulary]` logits of one sequence.
-pub fn logits(model: &Model, device: &Device, tokens: &[u32], events: Events) -> Result<Vec<f32>> {
-    ensure!(!tokens.is_empty(), "there are no token ids; give at least one");
-    let result = (tokens.len() * model.vocabulary() * size_of::<f32>()) as u64;
-    memory::require(footprint::scoring(model, device, tokens.len(), 1) + result, "this sequence")?;
-    events.start("Running", model.stages());
-    let (mut streams, head) = ([Stream::new(tokens, tokens.len())], Resident::default());
-    run_all(model, device, &mut streams, events)?;
-    let mut logits = Vec::with_capacity(tokens.len() * model.vocabulary());
-    for rows in logit_rows(model, device, &streams[0]) {
-        logits.extend(device.download(Run::new(model, device, &head).logits(&streams[0], rows)?.view())?);
-    }
-    let folder = model.inventory.checkpoint.folder.display();
-    ensure!(
-        logits.iter().fold(true, |all, logit| all & logit.is_finite()),
-        "{folder} gives NaN or infinite logits; its weights overflow"
-    );
-    Ok(logits)
 }

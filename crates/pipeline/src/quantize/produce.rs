@@ -9,14 +9,17 @@ use latentq_checkpoint::digest;
 use latentq_checkpoint::manifest::{Coverage, Manifest, UnitCoverage};
 use latentq_model::Unit;
 
-use crate::bench::{Bench, Scoring};
-use crate::destination::Destination;
-use crate::output::{Container, Sink, changed};
-use crate::parts::{Part, PartWriter};
-use crate::plan::{Plan, UnitFormat};
-use crate::rounding::Rounding;
-use crate::work::Work;
-use crate::{Events, Outcome, PRODUCER, Step, Subject, Validation, output, step};
+use super::parts::{Part, PartWriter};
+use super::rounding::Rounding;
+use super::scoring::Scoring;
+use super::step;
+use super::work::Work;
+use super::workbench::Workbench;
+use super::writing::{self, Sink};
+use crate::output::{Container, Destination, changed};
+use crate::plan::Plan;
+use crate::solver::UnitFormat;
+use crate::{Events, Outcome, PRODUCER, Step, Subject, Validation};
 
 /// Units with their formats, in the order of the forward pass.
 type Planned<'a> = Vec<(&'a Unit, UnitFormat)>;
@@ -25,7 +28,7 @@ type Planned<'a> = Vec<(&'a Unit, UnitFormat)>;
 pub struct Production<'a> {
     pub destination: &'a Destination<'a>,
     /// None rounds to nearest.
-    pub bench: Option<&'a Bench<'a>>,
+    pub workbench: Option<&'a Workbench<'a>>,
     pub plan: &'a Plan,
     pub work: &'a Work,
     pub events: Events<'a>,
@@ -45,9 +48,9 @@ impl<'a> Production<'a> {
 
     fn round(&self, units: &Planned, sink: Sink) -> Result<()> {
         let rounding = Rounding { destination: self.destination, sink, events: self.events };
-        match self.bench {
+        match self.workbench {
             _ if units.is_empty() => Ok(()),
-            Some(bench) => rounding.calibrated(bench, units),
+            Some(workbench) => rounding.calibrated(workbench, units),
             None => rounding.to_nearest(units),
         }
     }
@@ -97,7 +100,7 @@ impl<'a> Production<'a> {
             work.written(&unit.name).is_some_and(|receipt| container.places().recover(&receipt.names(), &receipt.hash))
         };
         let (reused, left): (Planned, Planned) = self.planned().into_iter().partition(is_there);
-        let (reused_layers, scoring) = (self.reused_layers(&reused, &left), self.bench.map(Scoring::new));
+        let (reused_layers, scoring) = (self.reused_layers(&reused, &left), self.workbench.map(Scoring::new));
         let fill = |sink: Sink| {
             let (mut parts, mut unsolved) = (Vec::new(), Vec::new());
             for &(unit, format) in &left {
@@ -112,13 +115,13 @@ impl<'a> Production<'a> {
                 self.round(&unsolved, sink)
             })
         };
-        let outcome = output::write(container, work, fill, |hashes| {
+        let outcome = writing::write(container, work, fill, |hashes| {
             let manifest = Manifest {
                 producer: PRODUCER.into(),
                 source_fingerprint: destination.inventory.checkpoint.fingerprint(),
                 options: destination.recipe.for_manifest(),
                 plan: plan.choices.clone(),
-                calibration: self.bench.map(|bench| self.coverage(bench)).transpose()?,
+                calibration: self.workbench.map(|workbench| self.coverage(workbench)).transpose()?,
                 hashes,
                 ..Manifest::default()
             };
@@ -127,15 +130,15 @@ impl<'a> Production<'a> {
         Ok(Outcome { reused_layers, ..outcome })
     }
 
-    fn coverage(&self, bench: &Bench) -> Result<Coverage> {
+    fn coverage(&self, workbench: &Workbench) -> Result<Coverage> {
         let of_unit = |(unit, _): (&Unit, _)| {
             let receipt =
                 self.work.written(&unit.name).with_context(|| format!("the receipt of {} is gone", unit.name))?;
             Ok((receipt.rounded.unit, receipt.rounded.coverage))
         };
         let units: BTreeMap<String, UnitCoverage> = self.planned().into_iter().map(of_unit).collect::<Result<_>>()?;
-        let windows = &bench.texts.calibration;
-        Ok(Coverage { windows: windows.count(), length: windows.length, tokens_hash: bench.tokens_hash(), units })
+        let windows = &workbench.texts.calibration;
+        Ok(Coverage { windows: windows.count(), length: windows.length, tokens_hash: workbench.tokens_hash(), units })
     }
 
     /// Validates and scores a written output, and completes it with its manifest.

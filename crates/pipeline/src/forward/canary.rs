@@ -5,9 +5,9 @@ use latentq_checkpoint::manifest::Canary;
 use latentq_compute::{Device, Divergence};
 use latentq_model::{Model, Resident, Run, Stream};
 
+use super::compare::diverge;
+use super::pass::run_all;
 use crate::Events;
-use crate::evaluate::diverge;
-use crate::pass::run_all;
 
 const SEQUENCES: usize = 4;
 const LENGTH: usize = 24;

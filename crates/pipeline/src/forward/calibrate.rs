@@ -7,11 +7,11 @@ use anyhow::Result;
 use latentq_compute::{Device, Gather, Reduction, Routes, Tensor};
 use latentq_model::{Body, Id, Model, Role, Run, Tap, Unit};
 
-use crate::pass::{batch_tokens, batches, stream_width};
-use crate::solver::Solver;
-use crate::spill::TokenRows;
-use crate::streams::Streams;
-use crate::{footprint, memory};
+use super::footprint;
+use super::pass::{batch_tokens, batches, stream_width};
+use super::spill::TokenRows;
+use super::streams::Streams;
+use crate::host::memory;
 
 const TYPICAL_TOKENS: usize = 4096;
 
@@ -136,7 +136,7 @@ impl Calibration {
     /// Runs the next stage, watching `units`.
     pub fn advance(&mut self, run: Run, stage: usize, units: &[&Unit]) -> Result<Findings> {
         let (device, mut findings) = (run.device, HashMap::new());
-        for unit in units.iter().filter(|unit| Solver::learns_from_text(unit)) {
+        for unit in units.iter().filter(|unit| unit.learns_from_text()) {
             let seen = match &unit.body {
                 Body::Bank(bank) => {
                     Seen::Inputs(TokenRows::new(device, [self.tokens, bank.width()], self.spills_inputs)?)

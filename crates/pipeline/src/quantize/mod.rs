@@ -1,5 +1,16 @@
 //! The main job: measure, plan, round, write, validate and score.
 
+mod parts;
+mod produce;
+mod resources;
+mod rounding;
+mod scoring;
+pub mod slurm;
+mod step;
+mod work;
+mod workbench;
+mod writing;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -9,13 +20,16 @@ use latentq_export::Target;
 use latentq_model::{Model, Role, Unit};
 use serde::{Deserialize, Serialize};
 
-use crate::bench::Bench;
-use crate::destination::Destination;
+use self::produce::Production;
+pub use self::step::Step;
+pub use self::work::how_to_resume;
+use self::work::{Job, Work};
+use self::workbench::Workbench;
+use crate::host::memory;
+use crate::output::Destination;
 use crate::plan::{Plan, Planner};
-use crate::produce::Production;
 use crate::sensitivity::UnitCosts;
-use crate::work::{Job, Work, how_to_resume};
-use crate::{Events, PRODUCER, Recipe, Score, Sensitivity, Step, Subject, memory, resources};
+use crate::{Events, PRODUCER, Recipe, Score, Sensitivity, Subject};
 
 const SENSITIVITY: &str = "sensitivity.json";
 const ATTEMPT: &str = "attempt.json";
@@ -139,12 +153,12 @@ pub fn quantize_step(source: &Path, target: &Path, recipe: &Recipe, step: Step, 
 }
 
 impl<'a> Request<'a> {
-    fn bench(&self, events: Events) -> Result<Option<Bench<'a>>> {
+    fn workbench(&self, events: Events) -> Result<Option<Workbench<'a>>> {
         let recipe = self.destination.recipe;
         self.subject
             .model()
             .filter(|_| recipe.is_calibrated())
-            .map(|model| Bench::open(model, recipe, events))
+            .map(|model| Workbench::open(model, recipe, events))
             .transpose()
     }
 
@@ -161,8 +175,8 @@ impl<'a> Request<'a> {
     fn dry_run(&self, events: Events) -> Result<Outcome> {
         let mut sensitivity = self.given_sensitivity()?;
         let unmeasured = self.units_to_measure(sensitivity.as_ref())?;
-        if let Some(bench) = if unmeasured.is_empty() { None } else { self.bench(events)? } {
-            sensitivity = Some(bench.measure(&unmeasured, &self.planner.formats(), events)?);
+        if let Some(workbench) = if unmeasured.is_empty() { None } else { self.workbench(events)? } {
+            sensitivity = Some(workbench.measure(&unmeasured, &self.planner.formats(), events)?);
         }
         let plan = self.planner.plan(sensitivity.as_ref(), Attempt::first(self.destination.recipe).aim)?;
         Ok(self.describe(plan, sensitivity, Outcome::default()))
@@ -170,25 +184,25 @@ impl<'a> Request<'a> {
 
     fn run(&self, work: &Work, step: Step, events: Events) -> Result<Outcome> {
         let (Self { destination, planner, .. }, recipe) = (self, self.destination.recipe);
-        let (given, bench) = (self.given_sensitivity()?, self.bench(events)?);
+        let (given, workbench) = (self.given_sensitivity()?, self.workbench(events)?);
         memory::spill_into(Some(recipe.compute.spill_folder.clone().unwrap_or_else(|| work.staging.root().into())));
         let job = Job {
             producer: PRODUCER.into(),
             source: destination.inventory.checkpoint.stamp(),
             options: recipe.for_manifest(),
-            on_gpu: bench.as_ref().is_some_and(|bench| bench.device.is_gpu()),
-            text: bench.as_ref().map(Bench::tokens_hash),
+            on_gpu: workbench.as_ref().is_some_and(|workbench| workbench.device.is_gpu()),
+            text: workbench.as_ref().map(Workbench::tokens_hash),
         };
         work.dedicate(&job, events)?;
 
         let mut sensitivity = given.or_else(|| work.load(SENSITIVITY));
         let unmeasured = self.units_to_measure(sensitivity.as_ref())?;
-        let require = |plan: &Plan| resources::require(destination, bench.as_ref(), plan, work, step);
-        if let Some(bench) = bench.as_ref().filter(|_| !unmeasured.is_empty()) {
+        let require = |plan: &Plan| resources::require(destination, workbench.as_ref(), plan, work, step);
+        if let Some(workbench) = workbench.as_ref().filter(|_| !unmeasured.is_empty()) {
             work.require_planner()?;
             // Measuring changes a plan's size little, unless the plan is for a KL.
             planner.plan(None, None).ok().filter(|_| recipe.max_kl.is_none()).map_or(Ok(()), |plan| require(&plan))?;
-            work.save(SENSITIVITY, sensitivity.insert(bench.measure(&unmeasured, &planner.formats(), events)?))?;
+            work.save(SENSITIVITY, sensitivity.insert(workbench.measure(&unmeasured, &planner.formats(), events)?))?;
         }
         let mut attempt = work.load(ATTEMPT).unwrap_or(Attempt::first(recipe));
         // Whatever the remedy, it is another job.
@@ -196,14 +210,17 @@ impl<'a> Request<'a> {
         require(&plan)?;
 
         let carry_out = |plan: &Plan, action: &dyn Fn(Production) -> Result<Outcome>| {
-            let with = |bench: Option<&Bench>| action(Production { destination, bench, plan, work, events });
-            bench.as_ref().map_or_else(|| with(None), |bench| bench.shrinking(events, |bench| with(Some(bench))))
+            let with =
+                |workbench: Option<&Workbench>| action(Production { destination, workbench, plan, work, events });
+            workbench
+                .as_ref()
+                .map_or_else(|| with(None), |workbench| workbench.shrinking(events, |workbench| with(Some(workbench))))
         };
         let outcome = match step {
             Step::Plan => work.save(ATTEMPT, &attempt).map(|()| Outcome::default())?,
             Step::Solve { task, tasks } => carry_out(&plan, &|production| production.solve_task(task, tasks))?,
             Step::Whole | Step::Assemble { .. } => {
-                Production { destination, bench: None, plan: &plan, work, events }.require_parts(step)?;
+                Production { destination, workbench: None, plan: &plan, work, events }.require_parts(step)?;
                 loop {
                     let outcome = carry_out(&plan, &|production| production.produce())?;
                     let miss = outcome.kl.zip(recipe.max_kl).filter(|(kl, limit)| kl > limit);
@@ -224,7 +241,7 @@ impl<'a> Request<'a> {
                 }
             }
         };
-        bench.iter().for_each(|bench| events.report_timings(&bench.device));
+        workbench.iter().for_each(|workbench| events.report_timings(&workbench.device));
         Ok(self.describe(plan, sensitivity, outcome))
     }
 

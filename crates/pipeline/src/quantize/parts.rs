@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use latentq_checkpoint::{Dtype, Spec, Tensor, digest};
 use latentq_model::Unit;
 
-use crate::output::{Parcel, Sink};
-use crate::plan::UnitFormat;
-use crate::staging::allocated;
-use crate::work::{Receipt, Work, file_of};
+use super::work::{Receipt, Work, file_of};
+use super::writing::{Parcel, Sink};
+use crate::host::files::allocated;
+use crate::solver::UnitFormat;
 
 const PARTS: &str = "parts";
 

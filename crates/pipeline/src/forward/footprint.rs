@@ -3,8 +3,7 @@
 use latentq_compute::Device;
 use latentq_model::{Body, Model, Role, Unit};
 
-use crate::pass::{batch_tokens, logit_step};
-use crate::solver::Solver;
+use super::pass::{batch_tokens, logit_step};
 
 const F32: u64 = size_of::<f32>() as u64;
 /// Results on their way from a GPU, and the rounded weights that wait for the disk.
@@ -56,7 +55,7 @@ pub fn solving(unit: &Unit) -> u64 {
 
 /// Taking windows of `length` tokens through the model and solving `units`, with the activations on the disk.
 pub fn calibration(model: &Model, device: &Device, length: usize, units: &[&Unit]) -> u64 {
-    let (solved, plain): (Vec<&Unit>, _) = units.iter().partition(|unit| Solver::learns_from_text(unit));
+    let (solved, plain): (Vec<&Unit>, _) = units.iter().partition(|unit| unit.learns_from_text());
     if device.is_gpu() {
         return IN_TRANSIT + nearest(plain);
     }
@@ -82,5 +81,5 @@ pub fn stand_ins(device: &Device, units: &[&Unit]) -> u64 {
 pub fn activations(model: &Model, tokens: usize, units: &[&Unit]) -> [u64; 2] {
     let kept = |unit: &&Unit| if let Body::Bank(bank) = &unit.body { bank.width() } else { 0 };
     let inputs = units.chunk_by(|a, b| a.stage == b.stage).map(|stage| stage.iter().map(kept).sum()).max();
-    [crate::pass::stream_width(model), inputs.unwrap_or(0)].map(|width: usize| (tokens * width) as u64 * F32)
+    [crate::forward::pass::stream_width(model), inputs.unwrap_or(0)].map(|width: usize| (tokens * width) as u64 * F32)
 }

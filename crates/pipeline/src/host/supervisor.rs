@@ -10,7 +10,8 @@ use std::{fmt, thread};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::{Bytes, memory, staging};
+use super::{memory, staging};
+use crate::Bytes;
 
 /// Faster than many threads map pages, in bytes a second.
 const FASTEST_GROWTH: f64 = 5e10;

@@ -8,15 +8,16 @@ use latentq_codec::Format;
 use latentq_model::{Resident, Run, Unit};
 use rayon::prelude::*;
 
-use crate::bench::Bench;
-use crate::calibrate::{Calibration, Spilling};
-use crate::destination::Destination;
-use crate::output::{Parcel, Sink, has_input_scale};
-use crate::pass::end_stage;
-use crate::plan::UnitFormat;
-use crate::solver::{Piece, Solver};
-use crate::work::Rounded;
-use crate::{Bytes, Events, footprint, memory};
+use super::work::Rounded;
+use super::workbench::Workbench;
+use super::writing::{Parcel, Sink};
+use crate::forward::calibrate::{Calibration, Spilling};
+use crate::forward::footprint;
+use crate::forward::pass::end_stage;
+use crate::host::memory;
+use crate::output::{Destination, has_input_scale};
+use crate::solver::{Piece, Solver, UnitFormat};
+use crate::{Bytes, Events};
 
 pub struct Rounding<'a> {
     pub destination: &'a Destination<'a>,
@@ -66,8 +67,8 @@ impl Rounding<'_> {
     }
 
     /// Every unit is solved from the source's own activations, so none depends on which others are solved.
-    pub fn calibrated(&self, bench: &Bench, units: &[(&Unit, UnitFormat)]) -> Result<()> {
-        let (Bench { model, device, texts }, recipe) = (bench, self.destination.recipe);
+    pub fn calibrated(&self, workbench: &Workbench, units: &[(&Unit, UnitFormat)]) -> Result<()> {
+        let (Workbench { model, device, texts }, recipe) = (workbench, self.destination.recipe);
         let (windows, all) = (&texts.calibration, units.iter().map(|(unit, _)| *unit).collect::<Vec<_>>());
         let stages = all.last().map_or(0, |unit| unit.stage + 1);
         self.events.start("Calibrating and rounding", stages);

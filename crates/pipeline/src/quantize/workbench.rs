@@ -1,0 +1,45 @@
+//! What a calibrated run works with.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use latentq_checkpoint::digest;
+use latentq_codec::Format;
+use latentq_compute::{Device, Precision};
+use latentq_model::{Model, Unit};
+
+use crate::forward::pass::shrinking;
+use crate::forward::text::Texts;
+use crate::sensitivity::{Sample, predict};
+use crate::{Events, Method, Recipe, Sensitivity};
+
+#[derive(Clone)]
+pub struct Workbench<'a> {
+    pub model: &'a Model,
+    pub device: Device,
+    pub texts: Arc<Texts>,
+}
+
+impl<'a> Workbench<'a> {
+    pub fn open(model: &'a Model, recipe: &Recipe, events: Events) -> Result<Self> {
+        let (device, seed) = (recipe.compute.open(Precision::Fast, events)?, recipe.compute.seed.unwrap_or(0));
+        let texts = Arc::new(Texts::read(model, &device, &recipe.data, &recipe.text, seed, events)?);
+        Ok(Self { model, device, texts })
+    }
+
+    pub fn tokens_hash(&self) -> String {
+        digest(bytemuck::cast_slice(&self.texts.calibration.tokens))
+    }
+
+    /// Does `work`, and again in smaller batches if the device runs out of memory.
+    pub fn shrinking<T>(&self, events: Events, mut work: impl FnMut(&Self) -> Result<T>) -> Result<T> {
+        shrinking(&self.device, events, |device| work(&Self { device: device.clone(), ..self.clone() }))
+    }
+
+    pub fn measure(&self, units: &[&Unit], formats: &[Format], events: Events) -> Result<Sensitivity> {
+        self.shrinking(events, |Self { model, device, texts }| {
+            let sample = Sample::new(model, device, &texts.calibration, None);
+            predict(model, device, &sample, Method::Calibrated, units, formats, events)
+        })
+    }
+}
