@@ -170,3 +170,17 @@ fn the_canary_catches_what_hashes_cannot() {
     let problems = scratch.json_with(1, "validate out")["problems"].clone();
     assert!(problems.as_array().unwrap().len() == 1 && problems[0].as_str().unwrap().contains("canary"), "{problems}");
 }
+
+#[test]
+fn a_damaged_output_gets_no_fresh_hashes_as_a_source() {
+    let scratch = Scratch::with("k3-nano");
+    scratch.json("quantize model -o first --uniform --method nearest");
+    let mut bytes = scratch.read("first/model.safetensors");
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    scratch.write("first/model.safetensors", &bytes);
+    let command = format!("quantize first -o second --method nearest --size {}", bytes.len() * 9 / 10);
+    scratch.refuses(&command, &["first is damaged", "does not match its hash", "remove its latentq.json"]);
+    std::fs::remove_file(scratch.path("first/latentq.json")).unwrap();
+    scratch.json(&command);
+}

@@ -178,11 +178,12 @@ fn a_model_that_llama_cpp_would_run_otherwise_is_refused() {
 
 #[test]
 fn published_tokenizers_get_their_pre_tokenizer_and_their_template() {
-    let scratch = Scratch::with("k3-nano");
-    let model = Model::open(&scratch.path("model")).unwrap();
     for (fixture, name) in [("qwen", "qwen2"), ("kimi", "kimi-k2")] {
-        let folder = root().join("crates/text/tests/fixtures").join(fixture);
-        assert_eq!(TokenizerKeys::read(&model, &folder).unwrap().keys["tokenizer.ggml.pre"], name.into());
+        let scratch = Scratch::with("k3-nano");
+        std::fs::remove_file(scratch.path("model/tokenizer.json")).unwrap();
+        scratch.copy(&root().join("crates/text/tests/fixtures").join(fixture), "model");
+        let model = Model::open(&scratch.path("model")).unwrap();
+        assert_eq!(TokenizerKeys::read(&model).unwrap().keys["tokenizer.ggml.pre"], name.into());
     }
     let scratch = Scratch::with("qwen3");
     scratch.write("model/chat_template.jinja", "{{ messages[0].content }}");
@@ -200,8 +201,7 @@ fn matrices_may_arrive_in_any_order_but_must_all_arrive() {
     let blueprint = Blueprint::new(&model).unwrap();
     let matrices: Vec<_> = blueprint.slots.iter().flat_map(|slot| &slot.matrices).collect();
     let write = |name: &str, order: &mut dyn Iterator<Item = usize>| {
-        let (kinds, keys) =
-            (vec![BlockType::F32; blueprint.slots.len()], TokenizerKeys::read(&model, &scratch.path("model"))?.keys);
+        let (kinds, keys) = (vec![BlockType::F32; blueprint.slots.len()], TokenizerKeys::read(&model)?.keys);
         let output = Output::create(&scratch.path(name), &blueprint, &kinds, keys)?;
         for matrix in order.map(|at| matrices[at]) {
             output.write(matrix, bytemuck::cast_slice(&matrix.stored()?.to_vec()), None)?;
@@ -236,4 +236,33 @@ fn a_damaged_file_is_never_run_or_passed() {
     for length in [0, 3, 20, 500, file.len() / 2, file.len() - 1] {
         assert!(problem(&file[..length]).contains("bad.gguf"), "{length}");
     }
+}
+
+#[test]
+fn llama_cpp_is_told_of_the_ends_that_only_the_generation_config_names() {
+    let scratch = for_llama_cpp("qwen3");
+    scratch.edit_json("model/config.json", |config| config["eos_token_id"] = 7.into());
+    scratch.write("model/generation_config.json", r#"{"eos_token_id": [7, 9]}"#);
+    let keys = TokenizerKeys::read(&Model::open(&scratch.path("model")).unwrap()).unwrap().keys;
+    assert_eq!(
+        ["eos", "eot"].map(|name| keys[&format!("tokenizer.ggml.{name}_token_id")].clone()),
+        [7u32.into(), 9u32.into()]
+    );
+}
+
+#[test]
+fn the_tokenizer_in_a_file_is_held_to_the_sources() {
+    let scratch = for_llama_cpp("qwen3");
+    scratch.json("convert model --to gguf -o out.gguf");
+    let fingerprints = || {
+        let report = scratch.json("eval model out.gguf --windows 1 --length 32 --context 32 --no-probes");
+        ["source", "candidate"].map(|side| report[side]["tokenizer"].as_str().unwrap().to_owned())
+    };
+    let [source, candidate] = fingerprints();
+    assert_eq!(source, candidate);
+    scratch.edit_json("model/tokenizer.json", |file| {
+        let vocabulary = &mut file["model"]["vocab"];
+        (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
+    });
+    assert!(matches!(fingerprints(), [changed, same] if changed != source && same == candidate));
 }

@@ -202,6 +202,7 @@ fn stacked_experts_are_rounded_as_separate_ones_are() {
 fn input_scales_follow_the_inputs_of_an_fp8_source() {
     let scratch = Scratch::with("llama");
     scratch.json("quantize model -o fp8 --uniform --method nearest --format fp8");
+    std::fs::remove_file(scratch.path("fp8/latentq.json")).unwrap();
     let divisor = |folder: &str| {
         scratch.json(&format!("quantize fp8 -o {folder} --uniform --format nvfp4 --activations nvfp4 {QUICK}"));
         scratch.tensors(folder)["model.layers.0.mlp.up_proj.input_global_scale"].floats()[0]

@@ -11,8 +11,9 @@ use serde::Deserialize;
 
 use crate::dialect::{self, Dialect, Quantization};
 use crate::documents::{refuse_special_files, stays_inside};
+use crate::manifest::{Hashes, Manifest};
 use crate::shard::Shard;
-use crate::{ConfigFile, Matrix, Tensor, digest, gguf, in_steps, read_json};
+use crate::{ConfigFile, Matrix, Tensor, Unusable, digest, gguf, in_steps, read_json};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const SINGLE_SHARD: &str = "model.safetensors";
@@ -99,8 +100,39 @@ impl Checkpoint {
     }
 
     /// What differs from a GGUF file's own hashes or from a manifest's, or nothing if there are none to check.
-    pub fn hash_problems(&self, hashes: Option<&crate::manifest::Hashes>) -> Option<Vec<String>> {
+    pub fn hash_problems(&self, hashes: Option<&Hashes>) -> Option<Vec<String>> {
         self.gguf().map(|file| file.hash_problems(|| self.release_pages())).or_else(|| Some(hashes?.problems(self)))
+    }
+
+    /// Fails if latentq wrote it and it no longer matches its hashes. Gives whether it has any.
+    pub fn verify(&self) -> Result<bool> {
+        let manifest = Manifest::find(&self.folder)?;
+        let problems = self.hash_problems(manifest.as_ref().map(|manifest| &manifest.hashes));
+        if let Some([first, others @ ..]) = problems.as_deref() {
+            let more = if others.is_empty() { String::new() } else { format!(" ({} more problems)", others.len()) };
+            let remedy = manifest.map(|_| format!("; if it was changed on purpose, remove its {}", Manifest::NAME));
+            bail!(Unusable(format!(
+                "{} is damaged: {first}{more}{}",
+                self.folder.display(),
+                remedy.unwrap_or_default()
+            )));
+        }
+        Ok(problems.is_some())
+    }
+
+    /// The ids that its config, and then its generation config, give the token `bos`, `eos`, `pad` or `unk`.
+    pub fn token_ids(&self, name: &str) -> Result<Vec<u32>> {
+        let path = self.folder.join(ConfigFile::GENERATION);
+        let generation =
+            match self.gguf().and_then(|file| file.side_files().find(|(name, _)| *name == ConfigFile::GENERATION)) {
+                Some((_, text)) => Some(ConfigFile::parse(text, &path)?),
+                None => path.is_file().then(|| ConfigFile::read(&path)).transpose()?,
+            };
+        let configs =
+            [self.config.text_model(), self.config.root()].into_iter().chain(generation.iter().map(ConfigFile::root));
+        let values = configs.filter_map(|config| config.value(&format!("{name}_token_id")));
+        let ids = values.flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        Ok(ids.filter_map(|id| id.as_u64()?.try_into().ok()).collect())
     }
 
     /// Every tensor, under the name and with the data that its file has.

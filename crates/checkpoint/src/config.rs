@@ -31,13 +31,14 @@ pub struct ConfigFile {
 impl ConfigFile {
     /// The file's name.
     pub const NAME: &str = "config.json";
+    /// The file beside it that has the settings for sampling.
+    pub const GENERATION: &str = "generation_config.json";
 
     /// Reads the file.
     pub fn read(path: &Path) -> Result<Self> {
         Self::parse(&read_up_to(path, MAX_BYTES)?, path)
     }
 
-    /// Reads a text that came from `path`.
     /// Reads the text of one. Messages name `path`.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let values = text.bytes().filter(|byte| b",[{".contains(byte)).count();

@@ -25,6 +25,6 @@ pub use matrix::{Grain, Matrix, Weights};
 pub use places::{Place, Places};
 pub use safetensors::Dtype;
 pub use shard_plan::{DEFAULT_SHARD_BYTES, ShardPlan};
-pub use side_files::{WORK_FOLDER_ENDING, side_files};
-pub use tensor::{NotFinite, Spec, Tensor, digest, dtype_of, in_steps};
+pub use side_files::WORK_FOLDER_ENDING;
+pub use tensor::{Spec, Tensor, Unusable, digest, dtype_of, in_steps};
 pub use writer::Writer;

@@ -107,6 +107,11 @@ impl Manifest {
     /// The version that this build writes.
     pub const VERSION: u32 = 1;
 
+    /// The manifest of a folder that has one.
+    pub fn find(folder: &Path) -> Result<Option<Self>> {
+        folder.join(Self::NAME).exists().then(|| Self::read(folder)).transpose()
+    }
+
     /// Reads a folder's manifest and checks its checksum.
     pub fn read(folder: &Path) -> Result<Self> {
         #[derive(Deserialize)]
@@ -144,23 +149,11 @@ impl Manifest {
 }
 
 impl Hashes {
-    /// Every way in which a folder differs from what was written.
+    /// Every way in which a folder differs from what was written, tensors first.
     pub fn problems(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let changed =
             |what: &dyn std::fmt::Display| format!("{what} does not match its hash; copy or quantize the model again");
         let mut problems = Vec::new();
-        for (name, header) in checkpoint.headers() {
-            if self.headers.get(name) != Some(&digest(header)) {
-                problems.push(changed(&format_args!("the header of {name}")));
-            }
-        }
-        for (name, hash) in &self.files {
-            match Mapping::open(&checkpoint.folder.join(name)) {
-                Ok(file) if digest(file.as_ref()) == *hash => {}
-                Ok(_) => problems.push(changed(name)),
-                Err(error) => problems.push(format!("{error:#}")),
-            }
-        }
         let tensors: Vec<_> = checkpoint.tensors_on_disk().collect();
         let present: HashSet<_> = tensors.iter().map(|tensor| tensor.name()).collect();
         let missing = self.tensors.keys().filter(|name| !present.contains(name.as_str()));
@@ -175,6 +168,18 @@ impl Hashes {
                 }
             }));
             checkpoint.release_pages();
+        }
+        for (name, header) in checkpoint.headers() {
+            if self.headers.get(name) != Some(&digest(header)) {
+                problems.push(changed(&format_args!("the header of {name}")));
+            }
+        }
+        for (name, hash) in &self.files {
+            match Mapping::open(&checkpoint.folder.join(name)) {
+                Ok(file) if digest(file.as_ref()) == *hash => {}
+                Ok(_) => problems.push(changed(name)),
+                Err(error) => problems.push(format!("{error:#}")),
+            }
         }
         problems
     }

@@ -1,36 +1,69 @@
 //! The places of an output in the making, from which a later run can take over what an earlier one wrote.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
-use std::sync::{Mutex, OnceLock};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use positioned_io::{RandomAccessFile, ReadAt, WriteAt};
 use rayon::prelude::*;
 
 use crate::digest;
-use crate::writer::cannot_write;
 
-/// Gives a file its full size, and keeps whatever it already holds.
-pub(crate) fn open_sized(path: &Path, bytes: u64) -> Result<Mutex<File>> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
-    file.and_then(|file| file.set_len(bytes).map(|()| Mutex::new(file))).with_context(|| cannot_write(path))
+pub(crate) fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}; check the free space and the permissions", path.display())
+}
+
+/// A file that has its full size from the start, and that any thread may write or sync meanwhile.
+pub(crate) struct SizedFile {
+    pub path: PathBuf,
+    data: RandomAccessFile,
+    for_syncing: File,
+}
+
+impl SizedFile {
+    /// Keeps whatever the file already holds.
+    pub fn open(path: &Path, bytes: u64) -> Result<Self> {
+        let open = || {
+            let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+            file.set_len(bytes)?;
+            anyhow::Ok(Self {
+                path: path.into(),
+                for_syncing: file.try_clone()?,
+                data: RandomAccessFile::try_new(file)?,
+            })
+        };
+        open().with_context(|| cannot_write(path))
+    }
+
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        (&self.data).write_all_at(offset, bytes).with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.for_syncing.sync_all().with_context(|| cannot_write(&self.path))
+    }
 }
 
 /// A run of bytes in a file, and their hash once they are written.
 pub struct Place<'a> {
-    pub(crate) file: &'a Mutex<File>,
+    pub(crate) file: &'a SizedFile,
     pub(crate) offset: u64,
     pub(crate) bytes: usize,
     pub(crate) hash: &'a OnceLock<String>,
 }
 
 impl Place<'_> {
+    /// Writes all of it, once.
+    pub(crate) fn fill(&self, name: &str, bytes: &[u8], hash: String) -> Result<()> {
+        ensure!(bytes.len() == self.bytes, "`{name}` is not what was planned");
+        ensure!(self.hash.set(hash).is_ok(), "`{name}` was written twice");
+        self.file.write_at(self.offset, bytes)
+    }
+
     fn hash_in_file(&self) -> Option<String> {
-        let (mut bytes, mut file) = (vec![0; self.bytes], self.file.lock().expect("no panic while writing"));
-        file.seek(SeekFrom::Start(self.offset)).and_then(|_| file.read_exact(&mut bytes)).ok()?;
-        drop(file);
-        Some(digest(&bytes))
+        let mut bytes = vec![0; self.bytes];
+        self.file.data.read_exact_at(self.offset, &mut bytes).ok().map(|()| digest(&bytes))
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) struct PlannedShard {
     pub data_bytes: u64,
 }
 
-pub(crate) struct Place {
+pub(crate) struct Slot {
     pub shard: usize,
     /// From the start of the shard's data.
     pub offset: u64,
@@ -34,13 +34,13 @@ pub(crate) struct Place {
 /// The weight files of an output. Knowing it gives the exact size, and lets tensors be written in any order.
 pub struct ShardPlan {
     pub(crate) shards: Vec<PlannedShard>,
-    pub(crate) places: IndexMap<String, Place>,
+    pub(crate) slots: IndexMap<String, Slot>,
 }
 
 impl ShardPlan {
     /// Fills shards with tensors in the order given.
     pub fn new(specs: Vec<Spec>, shard_bytes: u64) -> Self {
-        let (mut places, mut groups, mut filled) = (IndexMap::with_capacity(specs.len()), vec![Vec::new()], 0);
+        let (mut slots, mut groups, mut filled) = (IndexMap::with_capacity(specs.len()), vec![Vec::new()], 0);
         for spec in specs {
             let count = groups.last().map_or(0, Vec::len);
             if count > 0 && (filled + spec.bytes() > shard_bytes || count == MAX_SHARD_TENSORS) {
@@ -68,11 +68,11 @@ impl ShardPlan {
             let mut offset = 0;
             for spec in group {
                 let bytes = spec.bytes();
-                assert!(places.insert(spec.name, Place { shard, offset, bytes }).is_none(), "two tensors share a name");
+                assert!(slots.insert(spec.name, Slot { shard, offset, bytes }).is_none(), "two tensors share a name");
                 offset += bytes;
             }
         }
-        Self { shards, places }
+        Self { shards, slots }
     }
 
     /// What comes before the data in a file of one tensor.
@@ -90,7 +90,7 @@ impl ShardPlan {
         (self.shards.len() > 1).then(|| {
             let total: u64 = self.shards.iter().map(|shard| shard.data_bytes).sum();
             let map: IndexMap<_, _> =
-                self.places.iter().map(|(name, place)| (name, &self.shards[place.shard].name)).collect();
+                self.slots.iter().map(|(name, slot)| (name, &self.shards[slot.shard].name)).collect();
             format!("{:#}\n", json!({"metadata": {"total_size": total}, "weight_map": map}))
         })
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::checkpoint::{INDEX, SINGLE_SHARD};
 use crate::dialect::modelopt;
@@ -33,11 +33,6 @@ const MAX_DEPTH: usize = 8;
 ///
 /// Hidden files belong to Git or to a download tool, and are in neither list.
 pub fn side_files(checkpoint: &Checkpoint) -> Result<(Vec<String>, Vec<String>)> {
-    ensure!(
-        checkpoint.gguf().is_none(),
-        "{} is a GGUF file; make a folder of it with `latentq convert` first",
-        checkpoint.folder.display()
-    );
     let mut names = Vec::new();
     walk(&checkpoint.folder, "", MAX_DEPTH, &mut names)?;
     let rewritten = |name: &str| {

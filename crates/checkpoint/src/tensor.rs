@@ -54,15 +54,10 @@ pub struct Tensor {
     first_non_finite: OnceLock<Option<usize>>,
 }
 
-/// The error for a tensor that no job can use, however often it tries.
-#[derive(Debug)]
-pub struct NotFinite(String);
-
-impl std::fmt::Display for NotFinite {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "{}; repair the checkpoint or download it again", self.0)
-    }
-}
+/// The error for weights that no job can use, however often it tries.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unusable(pub(crate) String);
 
 /// Tensors in runs that keep every thread busy, so that a reader of all of them can release pages in between.
 pub fn in_steps<'a>(tensors: impl Iterator<Item = &'a Arc<Tensor>>) -> impl Iterator<Item = Vec<&'a Arc<Tensor>>> {
@@ -183,7 +178,8 @@ impl Tensor {
             tasks.find_map_first(|(task, bytes)| Some(task * TASK / scalar.size() + scalar.first_non_finite(bytes)?))
         };
         if let Some(index) = remember(&self.first_non_finite, scan) {
-            bail!(NotFinite(format!("{self} holds a NaN or an infinity at index {index}")));
+            let remedy = "repair the checkpoint or download it again";
+            bail!(Unusable(format!("{self} holds a NaN or an infinity at index {index}; {remedy}")));
         }
         Ok(())
     }

@@ -8,10 +8,8 @@ use latentq_codec::{Element, Scalar};
 use latentq_model::{Inventory, Role};
 use serde_json::{Map, Value, json};
 
-pub use crate::declaration::disagreements;
 use crate::declaration::{Declaration, OUTER_MODULES};
-use crate::scheme::Inputs;
-pub use crate::scheme::Scheme;
+use crate::scheme::{Inputs, Scheme};
 
 pub(crate) const MXFP4: &str = "mxfp4-pack-quantized";
 pub(crate) const PACKED_INTEGERS: &str = "pack-quantized";

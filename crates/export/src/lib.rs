@@ -3,6 +3,7 @@
 pub mod compressed_tensors;
 mod declaration;
 mod engines;
+mod findings;
 pub mod gguf;
 pub mod modelopt;
 mod rules;
@@ -10,5 +11,5 @@ mod scheme;
 
 pub use declaration::{Declaration, disagreements};
 pub use engines::{Engine, Status, Verdict};
-pub use rules::{LoadRules, Menu, Objection, Severity, Target, stacks_plain_experts};
+pub use rules::{LoadRules, Menu, Objection, Severity, stacks_plain_experts};
 pub use scheme::{Inputs, Scheme};

@@ -1,39 +1,12 @@
 //! Which formats each engine loads, for which weights.
 
-use std::fmt;
-
 use latentq_checkpoint::{Dialect, Grain};
 use latentq_codec::{Element, Format, Scalar};
 use latentq_compute::Activation;
 use latentq_model::{Body, Inventory, Role, Unit};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
+use crate::Engine;
 use crate::scheme::{Inputs, Scheme};
-
-/// The program that will load a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Target {
-    /// vLLM.
-    Vllm,
-    /// SGLang.
-    Sglang,
-    /// Hugging Face transformers.
-    Transformers,
-    /// llama.cpp, which loads one GGUF file.
-    #[serde(rename = "llama.cpp")]
-    #[value(name = "llama.cpp")]
-    LlamaCpp,
-    /// latentq's own runtime, which loads every format of a folder.
-    Native,
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
 
 /// How much an objection weighs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +80,7 @@ impl Menu {
 #[derive(Clone, Copy, Debug)]
 pub struct LoadRules {
     /// The engine.
-    pub target: Target,
+    pub target: Engine,
     /// The GPUs that each matrix is split across.
     pub tensor_parallel: usize,
     /// Whether a width that its kernels refuse is an error, and not a remark.
@@ -116,15 +89,15 @@ pub struct LoadRules {
 
 impl LoadRules {
     /// Without a target, vLLM's rules on schemes bind and its rules on widths are only reported.
-    pub fn new(target: Option<Target>, tensor_parallel: Option<usize>) -> Self {
+    pub fn new(target: Option<Engine>, tensor_parallel: Option<usize>) -> Self {
         let strict_widths = target.is_some() || tensor_parallel.is_some();
-        Self { target: target.unwrap_or(Target::Vllm), tensor_parallel: tensor_parallel.unwrap_or(1), strict_widths }
+        Self { target: target.unwrap_or(Engine::Vllm), tensor_parallel: tensor_parallel.unwrap_or(1), strict_widths }
     }
 
     /// The formats that the target's files can hold.
     pub fn formats(&self) -> Vec<Format> {
         match self.target {
-            Target::LlamaCpp => Format::GGUF.into_iter().chain([Format::Nvfp4, Format::Mxfp4]).collect(),
+            Engine::LlamaCpp => Format::GGUF.into_iter().chain([Format::Nvfp4, Format::Mxfp4]).collect(),
             _ => Format::ALL.to_vec(),
         }
     }
@@ -142,16 +115,16 @@ impl LoadRules {
         let menu = |experts, plain_experts, others| Menu { experts, plain_experts, others };
         let (all, integers) = (self.formats(), only(|format| format.element().is_integer()));
         match self.target {
-            Target::Sglang if inventory.family == "kimi_k3" => vec![menu(vec![Format::Mxfp4], false, Vec::new())],
-            Target::Sglang => vec![
+            Engine::Sglang if inventory.family == "kimi_k3" => vec![menu(vec![Format::Mxfp4], false, Vec::new())],
+            Engine::Sglang => vec![
                 menu(only(|format| !format.element().is_integer()), true, all),
                 menu(integers.clone(), true, integers),
             ],
-            Target::Transformers => {
+            Engine::Transformers => {
                 let plain_experts = !transformers_loses_plain_experts(inventory);
                 Format::ALL.map(|format| menu(vec![format], plain_experts, all.clone())).to_vec()
             }
-            Target::Vllm | Target::LlamaCpp | Target::Native => vec![menu(all.clone(), true, all)],
+            Engine::Vllm | Engine::LlamaCpp | Engine::Native => vec![menu(all.clone(), true, all)],
         }
     }
 
@@ -159,7 +132,7 @@ impl LoadRules {
     ///
     /// For llama.cpp, [`crate::gguf::Slot::objection`] says it of each matrix.
     pub fn objection(&self, inventory: &Inventory, unit: &Unit, format: Format) -> Option<Objection> {
-        if self.target == Target::LlamaCpp {
+        if self.target == Engine::LlamaCpp {
             return None;
         }
         if Format::GGUF.contains(&format) {
@@ -187,7 +160,7 @@ impl LoadRules {
         let severity = if self.strict_widths { Severity::Refused } else { Severity::Reported };
         let width = self.refused_width(unit, scheme, dialect).map(|reason| Objection::new(severity, reason));
         let is_dense_mxfp4 = scheme.nearest_format() == Format::Mxfp4 && unit.role != Role::Experts;
-        let doubt = (self.target == Target::Vllm && is_dense_mxfp4)
+        let doubt = (self.target == Engine::Vllm && is_dense_mxfp4)
             .then(|| Objection::new(Severity::Avoided, "may round the activations of dense MXFP4 layers too"));
         let (refused_width, reported_width) = if self.strict_widths { (width, None) } else { (None, width) };
         let objection =
@@ -202,7 +175,7 @@ impl LoadRules {
         scheme: Scheme,
         dialect: Dialect,
     ) -> Option<Objection> {
-        use Target::{LlamaCpp, Native, Sglang, Transformers, Vllm};
+        use Engine::{LlamaCpp, Native, Sglang, Transformers, Vllm};
         let (refuses, misreads) = (Objection::refusal, Objection::misreading);
         let is_swiglu = matches!(&unit.body, Body::Bank(bank) if bank.activation == Activation::Swiglu);
         let (is_integer, is_fp8) = (scheme.element.is_integer(), scheme.element == Element::E4m3);
@@ -263,14 +236,14 @@ impl LoadRules {
     }
 
     fn refused_width(&self, unit: &Unit, scheme: Scheme, dialect: Dialect) -> Option<String> {
-        if !matches!(self.target, Target::Vllm | Target::Sglang) {
+        if !matches!(self.target, Engine::Vllm | Engine::Sglang) {
             return None;
         }
         let (linears, ranks, format) = (unit.linears(), self.tensor_parallel, scheme.nearest_format());
         // An MLP's down matrix and a mixer's output are split along their inputs.
         let split = linears[linears.len() - 1].inputs();
         let needed = match (self.target, unit.role, scheme.grain) {
-            (Target::Sglang, Role::Experts, _) if format == Format::Nvfp4 => 64,
+            (Engine::Sglang, Role::Experts, _) if format == Format::Nvfp4 => 64,
             (.., Grain::Group(block)) => block,
             (_, role, Grain::Tile([_, block])) if role == Role::Experts || ranks > 1 => block,
             _ => 1,

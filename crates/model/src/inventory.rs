@@ -191,6 +191,11 @@ impl Inventory {
         self.roles.get(&address(tensor)).copied().unwrap_or(Role::Other)
     }
 
+    /// Fails if a tensor that the text model uses holds a NaN or an infinity. Others may be masks, say.
+    pub fn check_finite(&self, tensor: &Arc<Tensor>) -> Result<()> {
+        if self.role_of(tensor) == Role::Other { Ok(()) } else { tensor.check_finite() }
+    }
+
     /// The quantized modules that are in no unit, such as those of a draft head.
     pub fn carried(&self) -> impl Iterator<Item = Result<Matrix>> {
         let unknown = self.units.iter().filter(|unit| unit.role == Role::Other).flat_map(Unit::matrices);

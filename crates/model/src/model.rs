@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 use latentq_checkpoint::{Checkpoint, Matrix};
 
 use crate::blocks::{Attention, Bank, Delta, LatentAttention, Mamba, Moe, Reader};
@@ -41,7 +41,7 @@ impl Block {
     }
 
     /// The numbers that an engine caches for each token.
-    pub fn cached_per_token(&self) -> usize {
+    fn cached_per_token(&self) -> usize {
         match self {
             Self::Attention(block) => 2 * block.key_heads * block.head_width,
             Self::LatentAttention(block) => block.expand.inputs() + block.shared_key_width,
@@ -197,6 +197,32 @@ impl Model {
     /// The sublayer that a stage runs, unless it is the first or the last.
     pub fn sublayer(&self, stage: usize) -> Option<&Sublayer> {
         self.network.sublayers.get(stage.checked_sub(1)?)
+    }
+
+    /// What a 16-bit cache grows by with each token.
+    pub fn cache_bytes_per_token(&self) -> usize {
+        self.network.sublayers.iter().map(|sublayer| sublayer.block.cached_per_token() * size_of::<u16>()).sum()
+    }
+
+    /// A sequence's fixed recurrent state, in F32.
+    pub fn state_bytes_per_sequence(&self) -> usize {
+        self.network.sublayers.iter().map(|sublayer| sublayer.block.state_per_sequence() * size_of::<f32>()).sum()
+    }
+
+    /// The error for logits that are not finite.
+    pub fn overflow(&self) -> Error {
+        anyhow!("{} gives NaN or infinite logits; its weights overflow", self.inventory.checkpoint.folder.display())
+    }
+
+    /// Fails unless its logits can be laid beside those of a source with this many tokens.
+    pub fn check_vocabulary(&self, source: &Path, vocabulary: usize) -> Result<()> {
+        let (source, candidate, own) =
+            (source.display(), self.inventory.checkpoint.folder.display(), self.vocabulary());
+        ensure!(
+            vocabulary == own,
+            "{source} has {vocabulary} tokens and {candidate} has {own}; compare a model with its own source"
+        );
+        Ok(())
     }
 
     /// The weights that one token is multiplied by.

@@ -79,9 +79,6 @@ fn layer_map(model: &Model) -> Vec<Vec<String>> {
 /// Sums a checkpoint up without reading its weights.
 pub fn inspect(subject: &Subject) -> Inspection {
     let (inventory, model, roles) = (subject.inventory(), subject.model(), shares(subject.inventory()));
-    let total = |each: fn(&Block) -> usize| {
-        Some(model?.network.sublayers.iter().map(|sublayer| each(&sublayer.block)).sum::<usize>())
-    };
     Inspection {
         family: inventory.family,
         bytes: inventory.checkpoint.bytes(),
@@ -89,8 +86,8 @@ pub fn inspect(subject: &Subject) -> Inspection {
         tensors: inventory.checkpoint.tensors().len(),
         parameters: roles.iter().map(|share| share.parameters).sum(),
         active_parameters: model.map(Model::active_weights),
-        cache_bytes_per_token: total(Block::cached_per_token).map(|numbers| numbers * size_of::<u16>()),
-        state_bytes_per_sequence: total(Block::state_per_sequence).map(|numbers| numbers * size_of::<f32>()),
+        cache_bytes_per_token: model.map(Model::cache_bytes_per_token),
+        state_bytes_per_sequence: model.map(Model::state_bytes_per_sequence),
         layers: model.map(layer_map).unwrap_or_default(),
         roles,
     }

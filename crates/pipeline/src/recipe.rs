@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use latentq_checkpoint::read_toml_text;
 use latentq_codec::Format;
-use latentq_export::Target;
+use latentq_export::Engine;
 use latentq_model::Role;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
@@ -69,7 +69,7 @@ pub struct Recipe {
     pub max_kl: Option<f64>,
     /// Whose load rules bind the plan [default: llama.cpp for -o FILE.gguf, else vLLM's rules on schemes]
     #[arg(long, ignore_case = true)]
-    pub target: Option<Target>,
+    pub target: Option<Engine>,
     /// The GPUs that the target will split each matrix across
     #[arg(long, value_name = "N")]
     pub tensor_parallel: Option<usize>,

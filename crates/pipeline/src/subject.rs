@@ -41,7 +41,7 @@ impl Subject {
     ///
     /// Commands name it as `path`, and split it across `ranks` GPUs.
     pub fn verdicts(&self, path: &Path, ranks: usize) -> Result<Vec<Verdict>> {
-        Engine::ALL.into_iter().map(|engine| engine.judge(self.inventory(), self.model(), path, ranks)).collect()
+        Engine::SERVERS.into_iter().map(|engine| engine.judge(self.inventory(), self.model(), path, ranks)).collect()
     }
 
     /// The model, or an error that names the known families.

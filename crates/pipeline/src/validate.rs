@@ -108,7 +108,7 @@ fn check(path: &Path, engine: Option<(Engine, usize)>, compute: &DeviceOptions, 
     let mut canaries = manifest.and_then(|manifest| validation.record(manifest)).map(|manifest| manifest.canary);
     if let Some(subject) = &subject {
         // Anyone else's config has only to suit the engine.
-        if has_manifest {
+        if has_manifest && path.join(Manifest::NAME).exists() {
             validation.check_config(subject);
         }
         let in_gguf = subject.inventory().checkpoint.gguf().and_then(|file| validation.record(file.canary()));

@@ -61,16 +61,9 @@ impl<M: Borrow<Model> + Sync> Decoder<M> {
         Ok(Pass { logits, routings: stream.routings.unwrap_or_default() })
     }
 
-    pub(crate) fn overflow(&self) -> String {
-        format!(
-            "{} gives NaN or infinite logits; its weights overflow",
-            self.model().inventory.checkpoint.folder.display()
-        )
-    }
-
     pub(crate) fn download(&self, pass: &Pass) -> Result<Vec<f32>> {
         let logits = self.device.download(pass.logits.view())?;
-        ensure!(logits.iter().fold(true, |all, logit| all & logit.is_finite()), self.overflow());
+        ensure!(logits.iter().fold(true, |all, logit| all & logit.is_finite()), self.model().overflow());
         Ok(logits)
     }
 

@@ -4,8 +4,7 @@ use std::borrow::Borrow;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use latentq_compute::MAX_BATCH;
+use anyhow::{Result, ensure};
 use latentq_model::{Cache, Model};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
@@ -13,69 +12,10 @@ use rayon::prelude::*;
 use crate::decoder::{Pass, Wanted};
 use crate::prefixes::{marks, shared_length};
 use crate::reply::Reply;
-use crate::{Completion, Finish, Prompt, Runtime, Sampling};
+use crate::{Completion, Finish, Prompt, Runtime, Settings};
 
 /// Room for more tokens than this is made as they come.
 const MOST_EXPECTED: usize = 1024;
-
-/// How prompts are continued.
-#[derive(clap::Args, Clone, Debug)]
-#[command(next_help_heading = "Generating")]
-pub struct Settings {
-    /// The most tokens to generate for each prompt
-    #[arg(long, value_name = "N", default_value_t = Self::default().max_tokens)]
-    pub max_tokens: usize,
-    /// How tokens are chosen.
-    #[command(flatten)]
-    pub sampling: Sampling,
-    /// Stop before this text; repeatable
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub stop: Vec<String>,
-    /// Stop at this token id; repeatable
-    #[arg(long, value_name = "ID")]
-    pub stop_token: Vec<u32>,
-    /// Go on past the model's own end of text
-    #[arg(long)]
-    pub ignore_end: bool,
-    /// The most prompts that are continued together, up to 64
-    #[arg(long, value_name = "N", default_value_t = Self::default().batch)]
-    pub batch: usize,
-    /// The bytes that their caches may come to; by default half of the device's working memory.
-    #[arg(skip)]
-    pub cache_bytes: Option<u64>,
-    /// Whether to keep snapshots for a later call, such as a conversation's next turn.
-    #[arg(skip)]
-    pub remembers: bool,
-    /// Whether to count where tokens are routed, which takes a little time outside what is measured.
-    #[arg(skip)]
-    pub counts_routes: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            max_tokens: 256,
-            sampling: Sampling::default(),
-            stop: Vec::new(),
-            stop_token: Vec::new(),
-            ignore_end: false,
-            batch: MAX_BATCH,
-            cache_bytes: None,
-            remembers: false,
-            counts_routes: false,
-        }
-    }
-}
-
-impl Settings {
-    /// Refuses values that make no sense.
-    pub fn check(&self) -> Result<()> {
-        ensure!(self.max_tokens > 0, "--max-tokens must be at least 1");
-        ensure!((1..=MAX_BATCH).contains(&self.batch), "--batch must be from 1 to {MAX_BATCH}");
-        ensure!(!self.stop.iter().any(String::is_empty), "--stop needs some text");
-        self.sampling.check()
-    }
-}
 
 /// Hears a prompt's place in the list and its new text, and may end that continuation.
 type Listener<'a> = &'a mut dyn FnMut(usize, &str) -> ControlFlow<()>;
@@ -119,7 +59,7 @@ impl<M: Borrow<Model> + Sync> Runtime<M> {
                 let latest: Vec<_> =
                     members.iter().filter_map(|member| member.reply.completion.tokens.last().copied()).collect();
                 let (start, pass) = (Instant::now(), self.decoder.pass(&latest, &mut caches, Wanted::All)?);
-                let tokens = self.choose(&pass, &mut members, settings)?;
+                let tokens = self.draw(&pass, &mut members, settings)?.map_or_else(|| self.likeliest(&pass), Ok)?;
                 self.recorder.add_step(
                     &self.decoder,
                     tokens.len(),
@@ -162,7 +102,7 @@ impl<M: Borrow<Model> + Sync> Runtime<M> {
         let completion =
             Completion { prompt_tokens: tokens.len(), reused_tokens: cache.tokens(), ..Completion::default() };
         let mut marks = marks(neighbours, cache.tokens(), tokens.len() - 1);
-        let is_recurrent = self.decoder.model().network.sublayers.iter().any(|one| one.block.state_per_sequence() > 0);
+        let is_recurrent = self.decoder.model().state_bytes_per_sequence() > 0;
         marks.extend(Some(*settled).filter(|_| settings.remembers && is_recurrent));
         let reply = Reply::new(completion, self.tokenizer.text_stream(tokens));
         let mut member = Member { index, reply, generator: settings.sampling.generator(index) };
@@ -172,7 +112,7 @@ impl<M: Borrow<Model> + Sync> Runtime<M> {
             let end = ends.fold(tokens.len().min(first.saturating_add(self.decoder.chunk.max(1))), usize::min);
             let pass = self.decoder.pass(&tokens[first..end], std::slice::from_mut(&mut cache), Wanted::Last)?;
             // This waits for the device, and finds an overflow where it happens.
-            self.likeliest(&pass)?;
+            let likeliest = self.likeliest(&pass)?;
             self.recorder.add_chunk(
                 &self.decoder,
                 end - first,
@@ -183,7 +123,7 @@ impl<M: Borrow<Model> + Sync> Runtime<M> {
                 self.prefixes.keep(tokens[..end].to_vec(), cache.fork(device, end)?);
             }
             if end == tokens.len() {
-                let token = self.choose(&pass, std::slice::from_mut(&mut member), settings)?[0];
+                let token = self.draw(&pass, std::slice::from_mut(&mut member), settings)?.unwrap_or(likeliest)[0];
                 self.recorder.add_prompt(&member.reply.completion, admitted.elapsed());
                 return Ok((member, cache, token));
             }
@@ -192,17 +132,18 @@ impl<M: Borrow<Model> + Sync> Runtime<M> {
 
     fn likeliest(&self, pass: &Pass) -> Result<Vec<u32>> {
         let places = self.decoder.device().find_largest(pass.logits.view())?;
-        places.into_iter().collect::<Option<_>>().with_context(|| self.decoder.overflow())
+        places.into_iter().collect::<Option<_>>().ok_or_else(|| self.decoder.model().overflow())
     }
 
-    fn choose(&self, pass: &Pass, members: &mut [Member], settings: &Settings) -> Result<Vec<u32>> {
+    /// Each member's next token, unless decoding is greedy.
+    fn draw(&self, pass: &Pass, members: &mut [Member], settings: &Settings) -> Result<Option<Vec<u32>>> {
         if settings.sampling.is_greedy() {
-            return self.likeliest(pass);
+            return Ok(None);
         }
         let (logits, generators): (_, Vec<_>) =
             (self.decoder.download(pass)?, members.iter_mut().map(|member| &mut member.generator).collect());
         let rows = logits.par_chunks(pass.logits.width()).zip(generators);
-        Ok(rows.map(|(logits, generator)| settings.sampling.draw(logits, generator)).collect())
+        Ok(Some(rows.map(|(logits, generator)| settings.sampling.draw(logits, generator)).collect()))
     }
 
     fn accept(

@@ -11,13 +11,14 @@ mod prompts;
 mod reply;
 mod runtime;
 mod sampling;
+mod settings;
 mod stats;
 
 pub use bench::{Measurement, Workload};
 pub use decoder::Decoder;
-pub use generate::Settings;
 pub use prompts::Prompt;
 pub use reply::{Completion, Finish};
 pub use runtime::{Runtime, open_checked};
 pub use sampling::Sampling;
+pub use settings::Settings;
 pub use stats::{DecodeRate, ExpertLoad, Footprint, Latency, Stats};

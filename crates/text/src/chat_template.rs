@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, bail};
+use chrono::{DateTime, Utc};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
@@ -22,13 +23,8 @@ const FUEL: u64 = 3_000_000;
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 
-/// What `strftime_now` reports, so that tokens do not depend on the day: midnight on Wednesday, 1 January 2025.
-#[rustfmt::skip]
-const FIXED_DATE: [(&str, &str); 16] = [
-    ("%Y", "2025"), ("%y", "25"), ("%m", "01"), ("%-m", "1"), ("%B", "January"), ("%b", "Jan"),
-    ("%d", "01"), ("%-d", "1"), ("%A", "Wednesday"), ("%a", "Wed"), ("%F", "2025-01-01"),
-    ("%H", "00"), ("%I", "12"), ("%p", "AM"), ("%M", "00"), ("%S", "00"),
-];
+/// What `strftime_now` reports, so that tokens do not depend on the day: midnight on 1 January 2025.
+const FIXED_TIME: DateTime<Utc> = DateTime::from_timestamp_secs(1_735_689_600).expect("a valid time");
 
 /// A model's chat template, or its set of named templates.
 pub struct ChatTemplate {
@@ -149,6 +145,8 @@ fn raise_exception(message: String) -> Result<String, Error> {
     Err(Error::new(ErrorKind::InvalidOperation, message))
 }
 
-fn strftime_now(format: String) -> String {
-    FIXED_DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
+fn strftime_now(format: String) -> Result<String, Error> {
+    let mut text = String::new();
+    let written = FIXED_TIME.format(&format).write_to(&mut text);
+    written.map(|()| text).or_else(|_| raise_exception(format!("`{format}` is not a format for dates")))
 }

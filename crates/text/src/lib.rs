@@ -28,6 +28,6 @@ mod windows;
 
 pub use source::Source;
 pub use tiktoken::SPLIT_PATTERN as KIMI_PATTERN;
-pub use tokenizer::{TOKENIZER_FILES, TextStream, Tokenizer, unpack_side_files};
+pub use tokenizer::{TOKENIZER_FILES, TextStream, Tokenizer, has_tokenizer, unpack_side_files};
 pub use vocabulary::{GPT2_PATTERN, TokenKind, Vocabulary};
 pub use windows::{Origin, Windows};

@@ -31,6 +31,11 @@ pub(crate) fn vocabulary_file(folder: &Path) -> Result<PathBuf> {
     })
 }
 
+/// Whether a folder or a GGUF file comes with a tokenizer that [`Tokenizer::open`] would find.
+pub fn has_tokenizer(path: &Path) -> bool {
+    path.is_file() || vocabulary_file(path).is_ok()
+}
+
 /// A temporary folder with the side files that a GGUF file carries.
 pub fn unpack_side_files(file: &gguf::File) -> Result<TempDir> {
     let unpack = || {
@@ -45,7 +50,7 @@ pub fn unpack_side_files(file: &gguf::File) -> Result<TempDir> {
 /// Turns text into a model's token ids and back, and lays conversations out as the model expects them.
 pub struct Tokenizer {
     engine: tokenizers::Tokenizer,
-    fingerprint: String,
+
     chat_template: Option<ChatTemplate>,
     end: Option<String>,
 }
@@ -70,7 +75,7 @@ impl Tokenizer {
             engine: engine.with_context(|| {
                 format!("cannot load {}; if it is damaged, copy it again from the original model", path.display())
             })?,
-            fingerprint: blake3::hash(vocabulary.as_bytes()).to_hex().to_string(),
+
             chat_template: ChatTemplate::find(folder, &config)?,
             end: config.named_tokens().find(|(name, _)| *name == "eos_token").map(|(_, spelling)| spelling.into()),
         })
@@ -109,11 +114,6 @@ impl Tokenizer {
         TextStream(self.engine.decode_stream(prompt.to_vec(), DecodeOptions::keep_specials()))
     }
 
-    /// The BLAKE3 hash of the vocabulary file, in hexadecimal.
-    pub fn fingerprint(&self) -> &str {
-        &self.fingerprint
-    }
-
     /// Whether the model came with a chat template.
     pub fn has_chat_template(&self) -> bool {
         self.chat_template.is_some()
@@ -149,6 +149,6 @@ impl TextStream {
 
 impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.debug_struct("Tokenizer").field("fingerprint", &self.fingerprint).finish_non_exhaustive()
+        formatter.debug_struct("Tokenizer").finish_non_exhaustive()
     }
 }

@@ -1,10 +1,8 @@
 //! Fills a planned GGUF file, module by module, in any order and from any thread.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use latentq_codec::ggml::BlockType;
@@ -12,8 +10,7 @@ use latentq_codec::ggml::BlockType;
 use super::header::{ALIGNMENT, Header, Record};
 use super::{CHECKSUM, HASHES, Metadata, ORIGINS, Origin};
 use crate::manifest::BLANK_CHECKSUM;
-use crate::places::open_sized;
-use crate::writer::cannot_write;
+use crate::places::SizedFile;
 use crate::{Place, Places, digest};
 
 /// A tensor to be written.
@@ -31,8 +28,7 @@ pub struct Entry {
 
 /// A GGUF file in the making.
 pub struct Writer {
-    path: PathBuf,
-    file: Mutex<File>,
+    file: SizedFile,
     header: Header,
     data_start: u64,
     origins: Vec<Origin>,
@@ -73,15 +69,20 @@ impl Writer {
         }
         let (data_start, origins) =
             (header.to_bytes().len() as u64, Vec::from_iter(entries.into_iter().map(|entry| entry.origin)));
-        let file = open_sized(path, data_start + end)?;
+        let file = SizedFile::open(path, data_start + end)?;
         let hashes = origins.iter().map(|origin| vec![OnceLock::new(); origin.pieces()]).collect();
-        Ok(Self { path: path.into(), file, header, data_start, origins, places, hashes })
+        Ok(Self { file, header, data_start, origins, places, hashes })
     }
 
-    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let mut file = self.file.lock().expect("no panic while writing");
-        let written = file.seek(SeekFrom::Start(offset)).and_then(|_| file.write_all(bytes));
-        written.with_context(|| cannot_write(&self.path))
+    fn place(&self, index: usize, piece: usize) -> Place<'_> {
+        let (record, hashes) = (&self.header.records[index], &self.hashes[index]);
+        let bytes = record.bytes() / hashes.len();
+        Place {
+            file: &self.file,
+            offset: self.data_start + record.offset + (piece * bytes) as u64,
+            bytes,
+            hash: &hashes[piece],
+        }
     }
 
     /// Takes a whole module or small tensor, once: its rows in the source's order, as blocks of its entries' type.
@@ -93,16 +94,14 @@ impl Writer {
             let shape = if origin.source.is_empty() { &record.shape } else { &origin.shape };
             ensure!(blocks.len() == record.kind.bytes(shape.iter().product()), "`{source}` is not what was planned");
             let bytes = origin.arrange(record.kind, blocks);
-            ensure!(self.hashes[index][piece].set(digest(&bytes)).is_ok(), "`{source}` was written twice");
-            self.write_at(self.data_start + record.offset + (piece * bytes.len()) as u64, &bytes)?;
+            self.place(index, piece).fill(source, &bytes, digest(&bytes))?;
         }
         Ok(())
     }
 
     /// Waits until what was written so far is on the disk. Writing may go on meanwhile.
     pub fn sync(&self) -> Result<()> {
-        let file = self.file.lock().expect("no panic while writing").try_clone();
-        file.and_then(|file| file.sync_all()).with_context(|| cannot_write(&self.path))
+        self.file.sync()
     }
 
     /// Writes the header. It fails if a planned piece was not written.
@@ -126,20 +125,14 @@ impl Writer {
         header.metadata[HASHES] = hashes.collect::<Result<_>>()?;
         header.metadata[CHECKSUM] = digest(&header.to_bytes()).into();
         let bytes = header.to_bytes();
-        ensure!(bytes.len() as u64 == self.data_start, "the header of {} outgrew its place", self.path.display());
-        self.write_at(0, &bytes)?;
+        ensure!(bytes.len() as u64 == self.data_start, "the header of {} outgrew its place", self.file.path.display());
+        self.file.write_at(0, &bytes)?;
         self.sync()
     }
 }
 
 impl Places for Writer {
     fn places(&self, source: &str) -> Option<Vec<Place<'_>>> {
-        let place = |&(index, piece): &(usize, usize)| {
-            let (record, hashes) = (&self.header.records[index], &self.hashes[index]);
-            let bytes = record.bytes() / hashes.len();
-            let offset = self.data_start + record.offset + (piece * bytes) as u64;
-            Place { file: &self.file, offset, bytes, hash: &hashes[piece] }
-        };
-        Some(self.places.get(source)?.iter().map(place).collect())
+        Some(self.places.get(source)?.iter().map(|&(index, piece)| self.place(index, piece)).collect())
     }
 }

@@ -70,6 +70,11 @@ impl View<'_> {
         self.is_narrow() && self.strides[2] == 1 && self.offset.is_multiple_of(8) && is_aligned(0) && is_aligned(1)
     }
 
+    /// Whether it can be read as it is by what takes such BF16, or else F32.
+    pub(super) fn is_ready_as(&self, is_narrow: bool) -> bool {
+        if is_narrow { self.suits_tensor_cores() } else { !self.is_narrow() }
+    }
+
     /// For kernels that index a row's values directly.
     pub(super) fn raw_rows(&self) -> RawView {
         assert!(!self.is_narrow(), "this operation takes F32");

@@ -80,8 +80,7 @@ impl Cuda {
         work: impl FnOnce([View; N]) -> Result<T>,
     ) -> Result<T> {
         let copy = |x: &View| {
-            let suits = if is_narrow { x.suits_tensor_cores() } else { !x.is_narrow() };
-            (!suits).then(|| self.gather_as(*x, Gather::default(), is_narrow)).transpose()
+            (!x.is_ready_as(is_narrow)).then(|| self.gather_as(*x, Gather::default(), is_narrow)).transpose()
         };
         let copies = views.iter().map(copy).collect::<Result<Vec<_>>>()?;
         work(std::array::from_fn(|at| copies[at].as_ref().map_or(views[at], Tensor::view)))

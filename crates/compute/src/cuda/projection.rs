@@ -46,7 +46,7 @@ impl Cuda {
         let matrices =
             expanded.as_ref().map(|all| all.raw().data).or(stack.plain(is_narrow)).expect("one or the other");
         let gather = || self.gather_listed(self.gpu.blank_of([1, rows, x.width()], is_narrow)?, x, [picks, 0, 0]);
-        let is_ready = picks == 0 && if is_narrow { x.suits_tensor_cores() } else { !x.is_narrow() };
+        let is_ready = picks == 0 && x.is_ready_as(is_narrow);
         let gathered = (!is_ready).then(gather).transpose()?;
         let (x, out) = (gathered.as_ref().map_or(x, Tensor::view), self.blank_result([1, rows, weights.shape[1]])?);
         match runs {

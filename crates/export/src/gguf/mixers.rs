@@ -34,11 +34,8 @@ impl<'a> Blueprint<'a> {
     }
 
     fn rope(&mut self, rope: &Rope, head_width: usize) -> Result<()> {
-        let (config, pairs) = (self.config(), rope.frequencies.len());
+        let (base, pairs) = (rope.base, rope.frequencies.len());
         ensure!(self.architecture.has_delta_net() || 2 * pairs == head_width, "it rotates whole heads in this family");
-        let holders = ["rope_scaling", "rope_parameters"].into_iter().filter_map(|key| config.section(key));
-        let holder = holders.into_iter().find(|section| section.value("rope_theta").is_some()).unwrap_or(config);
-        let base = holder.positive("rope_theta")?.unwrap_or(10_000.0);
         self.set("rope.freq_base", base)?;
         self.set("rope.dimension_count", 2 * pairs)?;
         if self.architecture.is_qwen3_5() {

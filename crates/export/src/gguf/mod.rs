@@ -18,7 +18,8 @@ pub use blueprint::{Blueprint, Slot};
 pub use output::Output;
 pub use tokenizer::TokenizerKeys;
 
-use crate::engines::{Finding, quoted};
+use crate::engines::quoted;
+use crate::findings::Finding;
 use crate::{Objection, Severity};
 
 /// llama.cpp's load rules.

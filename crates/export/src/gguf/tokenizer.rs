@@ -1,12 +1,11 @@
 //! A byte-level BPE tokenizer as GGUF keys.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
+use indexmap::IndexSet;
 use latentq_checkpoint::gguf::{Metadata, SIDE_FILE, Value};
 use latentq_checkpoint::{ConfigFile, read_text};
 use latentq_model::Model;
-use latentq_text::{GPT2_PATTERN, KIMI_PATTERN, TOKENIZER_FILES, TokenKind, Vocabulary};
+use latentq_text::{GPT2_PATTERN, KIMI_PATTERN, TOKENIZER_FILES, TokenKind, Vocabulary, unpack_side_files};
 
 const LLAMA3: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*",
@@ -52,8 +51,11 @@ pub struct TokenizerKeys {
 }
 
 impl TokenizerKeys {
-    /// Reads the files in `folder`. It fails if llama.cpp would split text otherwise than they say.
-    pub fn read(model: &Model, folder: &Path) -> Result<Self> {
+    /// Reads the model's files. It fails if llama.cpp would split text otherwise than they say.
+    pub fn read(model: &Model) -> Result<Self> {
+        let checkpoint = &model.inventory.checkpoint;
+        let unpacked = checkpoint.gguf().map(unpack_side_files).transpose()?;
+        let folder = unpacked.as_ref().map_or(checkpoint.folder.as_path(), |unpacked| unpacked.path());
         let (vocabulary, size) = (Vocabulary::read(folder)?, model.vocabulary());
         let fitting = || PRE_TOKENIZERS.iter().filter(|(_, patterns, _)| vocabulary.patterns == *patterns);
         let found =
@@ -85,20 +87,15 @@ impl TokenizerKeys {
         set("ggml.tokens", Value::from_iter(tokens));
         set("ggml.token_type", Value::from_iter(kinds));
         set("ggml.merges", vocabulary.merges.iter().map(String::as_str).collect());
-        let config = &model.inventory.checkpoint.config;
-        let configured = |name: &str| {
-            let key = format!("{name}_token_id");
-            let value = config.text_model().value(&key).or_else(|| config.root().value(&key));
-            let ids = value.map(|value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]));
-            ids.into_iter().flatten().filter_map(|id| Some(id.as_u64()? as usize))
+        // The tokenizer and the configs may name different ends. llama.cpp stops at any of three.
+        let named = |name| {
+            let configured = checkpoint.token_ids(name)?.into_iter().map(|id| id as usize);
+            anyhow::Ok(IndexSet::<_>::from_iter(vocabulary.named(name).into_iter().chain(configured)))
         };
-        // The tokenizer and the config may name different ends. llama.cpp stops at any of three.
-        let mut ends: Vec<_> = vocabulary.named("eos").into_iter().collect();
-        ends.extend(configured("eos").filter(|id| Some(*id) != vocabulary.named("eos")));
-        let first = |name| vocabulary.named(name).or_else(|| configured(name).next());
+        let (ends, first) = (named("eos")?, |name| named(name).map(|ids| ids.first().copied()));
         // Left unset, the first token would default to id 11.
-        let start = vocabulary.prefix.or(first("bos")).or(ends.first().copied());
-        let singles = [("bos", start), ("padding", first("pad")), ("unknown", first("unk"))];
+        let start = vocabulary.prefix.or(first("bos")?).or(ends.first().copied());
+        let singles = [("bos", start), ("padding", first("pad")?), ("unknown", first("unk")?)];
         let ends = ["eos", "eot", "eom"].into_iter().zip(ends.into_iter().map(Some));
         for (name, id) in singles.into_iter().chain(ends) {
             id.filter(|&id| id < size).map(|id| set(&format!("ggml.{name}_token_id"), id.into()));
@@ -116,9 +113,9 @@ impl TokenizerKeys {
         }
 
         // The keys above cannot be turned back into the source's files, which latentq needs to read this one.
-        keys.insert(format!("{SIDE_FILE}{}", ConfigFile::NAME), config.with_quantization(None)?.into());
+        keys.insert(format!("{SIDE_FILE}{}", ConfigFile::NAME), checkpoint.config.with_quantization(None)?.into());
         for name in
-            TOKENIZER_FILES.into_iter().chain(["generation_config.json"]).filter(|name| folder.join(name).is_file())
+            TOKENIZER_FILES.into_iter().chain([ConfigFile::GENERATION]).filter(|name| folder.join(name).is_file())
         {
             keys.insert(format!("{SIDE_FILE}{name}"), read_text(&folder.join(name))?.into());
         }

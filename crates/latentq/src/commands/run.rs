@@ -3,7 +3,7 @@ use std::io::{IsTerminal, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use latentq_compute::{Device, Precision};
 use latentq_pipeline::{DeviceOptions, Event, Events};
 use latentq_runtime::{Completion, Prompt, Runtime, Settings, open_checked};
@@ -186,15 +186,9 @@ pub fn run(arguments: &Arguments, console: &Console, is_json: bool) -> Result<Pr
     };
     let source =
         arguments.against.as_ref().map(|source| load(source, &device, arguments.chunk, console)).transpose()?;
-    if let Some((source, name)) = source.as_ref().zip(arguments.against.as_ref()) {
-        let [ours, theirs] = [&runtime, source].map(|side| side.decoder.model().vocabulary());
-        ensure!(
-            ours == theirs,
-            "{name} has {theirs} tokens and {} has {ours}; compare a model with its own source",
-            arguments.model
-        );
+    if let Some(source) = source.as_ref().map(|source| source.decoder.model()) {
+        runtime.decoder.model().check_vocabulary(&source.inventory.checkpoint.folder, source.vocabulary())?;
     }
-
     let shows = !is_json && arguments.prompts.is_none() && source.is_none();
     let completions = match arguments.interactive {
         true => converse(&mut runtime, &system, &settings, shows, console)?,

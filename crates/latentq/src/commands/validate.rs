@@ -30,7 +30,6 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     set_threads(&arguments.compute)?;
-    arguments.compute.host.apply();
     let (folder, events) = (console.locate(&arguments.folder)?, Events(&|event| console.hear(event)));
     let found = match arguments.engine {
         Some(engine) => {

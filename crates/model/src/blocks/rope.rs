@@ -15,6 +15,8 @@ use crate::{Id, Run};
 #[derive(Clone, Debug)]
 pub struct Rope {
     id: Id,
+    /// `rope_theta`, from which the frequencies follow before any scaling.
+    pub base: f32,
     /// Radians per position, for each pair of dimensions.
     pub frequencies: Vec<f32>,
 }
@@ -50,7 +52,7 @@ impl Rope {
                 *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
             }
         }
-        Ok(Self { id: Id::new(), frequencies })
+        Ok(Self { id: Id::new(), base: theta, frequencies })
     }
 
     /// Each position's cosines, then its sines.

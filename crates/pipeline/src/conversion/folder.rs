@@ -7,9 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use latentq_checkpoint::dialect::modelopt;
 use latentq_checkpoint::manifest::Manifest;
-use latentq_checkpoint::{
-    ConfigFile, DEFAULT_SHARD_BYTES, Grain, Matrix, ShardPlan, Spec, Tensor, Writer, dtype_of, side_files,
-};
+use latentq_checkpoint::{ConfigFile, DEFAULT_SHARD_BYTES, Grain, Matrix, ShardPlan, Spec, Tensor, Writer, dtype_of};
 use latentq_codec::{Scalar, Stored};
 use latentq_export::{compressed_tensors, stacks_plain_experts};
 use latentq_model::{Inventory, Linear};
@@ -163,21 +161,6 @@ fn write_configs(inventory: &Inventory, router: &Router, layout: Layout, writer:
     writer.write_file(ConfigFile::NAME, config.with_quantization(quantization)?.as_bytes())
 }
 
-fn copy_side_files(source: &Source, writer: &mut Writer, notes: &mut Vec<String>) -> Result<()> {
-    let checkpoint = &source.inventory().checkpoint;
-    let (taken, left) = match checkpoint.gguf() {
-        Some(file) => (file.side_files().map(|(name, _)| name.into()).collect(), Vec::new()),
-        None => side_files(checkpoint)?,
-    };
-    for name in taken {
-        writer.copy_file(&name, &source.side_folder().join(&name))?;
-    }
-    if !left.is_empty() {
-        notes.push(format!("not copied, as other forms of the weights or links out of the model: {}", left.join(", ")));
-    }
-    Ok(())
-}
-
 /// How many matrices go from each format to each other.
 fn format_changes<'a>(matrices: impl Iterator<Item = &'a Matrix>, router: &Router) -> BTreeMap<[String; 2], usize> {
     let mut changes = BTreeMap::new();
@@ -224,7 +207,7 @@ pub fn write(
     require_space(folder, plan.bytes())?;
     let mut writer = Writer::create(folder, plan)?;
     write_configs(inventory, &router, layout, &mut writer)?;
-    copy_side_files(source, &mut writer, notes)?;
+    notes.extend(writer.copy_side_files(&inventory.checkpoint)?);
     let loss = job::run(source, jobs, (&writer, Writer::sync), Loss::dropping(dropped), options, events)?;
 
     let earlier = source

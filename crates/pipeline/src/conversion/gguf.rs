@@ -79,7 +79,7 @@ pub fn write(
 ) -> Result<Loss> {
     let model = source.subject.known()?;
     let blueprint = Blueprint::new(model)?;
-    let TokenizerKeys { mut keys, caveats } = TokenizerKeys::read(model, source.side_folder())?;
+    let TokenizerKeys { mut keys, caveats } = TokenizerKeys::read(model)?;
     notes.extend(caveats);
 
     let (mut kinds, mut jobs, mut decoded) = (Vec::new(), Vec::new(), BTreeMap::<_, usize>::new());

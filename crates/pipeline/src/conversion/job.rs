@@ -5,7 +5,6 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use latentq_checkpoint::{Matrix, Tensor};
-use latentq_model::Role;
 use rayon::prelude::*;
 
 use super::source::Source;
@@ -80,7 +79,7 @@ pub fn run<W: Sync>(
             reads.dedup_by_key(|tensor| Arc::as_ptr(tensor));
             let audit = |tensor: &Arc<Tensor>| {
                 is_hashed.then(|| tensor.digest());
-                if inventory.role_of(tensor) == Role::Other { None } else { tensor.check_finite().err() }
+                inventory.check_finite(tensor).err()
             };
             reads.into_par_iter().find_map_first(audit).map_or(Ok(()), Err)?;
             let losses: Vec<_> = step.par_iter().map(|job| (job.work)(writer)).collect();
@@ -95,7 +94,8 @@ pub fn run<W: Sync>(
                     .expect("no panic while syncing")?;
             }
         }
-        source.verify()?;
+        // Damage must never get fresh hashes.
+        inventory.checkpoint.verify()?;
         syncing.join().expect("no panic while syncing")
     })?;
     Ok(loss)

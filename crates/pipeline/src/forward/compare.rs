@@ -1,6 +1,5 @@
 //! Compares what two models predict.
 
-use std::fmt::Display;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -57,11 +56,7 @@ pub(crate) fn targets(stream: &Stream, rows: Range<usize>) -> Vec<u32> {
 }
 
 fn check_finite(model: &Model, found: &[Divergence], side: usize) -> Result<()> {
-    ensure!(
-        found.iter().all(|at| at.log_probability[side].is_finite()),
-        "{} gives NaN or infinite logits; its weights overflow",
-        model.inventory.checkpoint.folder.display()
-    );
+    ensure!(found.iter().all(|at| at.log_probability[side].is_finite()), model.overflow());
     Ok(())
 }
 
@@ -117,17 +112,6 @@ pub(crate) fn compare_wave(
 ) -> Result<Vec<Divergence>> {
     let run = |model| run_batches([models[0], model], device, wave, length, events);
     compare_finished(models, device, &[run(models[0])?, run(models[1])?]).inspect(|_| events.advance(1))
-}
-
-/// Refuses a candidate whose logits cannot be laid beside the source's.
-pub(crate) fn check_vocabulary(source: impl Display, vocabulary: usize, candidate: &Model) -> Result<()> {
-    ensure!(
-        vocabulary == candidate.vocabulary(),
-        "{source} has {vocabulary} tokens and {} has {}; compare a model with its own source",
-        candidate.inventory.checkpoint.folder.display(),
-        candidate.vocabulary()
-    );
-    Ok(())
 }
 
 /// The logits at some rows of a finished stream, and the model's prediction there compared with itself.

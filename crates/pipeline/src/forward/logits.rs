@@ -21,10 +21,7 @@ pub fn logits(model: &Model, device: &Device, tokens: &[u32], events: Events) ->
     for rows in logit_rows(model, device, &streams[0]) {
         logits.extend(device.download(Run::new(model, device, &head).logits(&streams[0], rows)?.view())?);
     }
-    let folder = model.inventory.checkpoint.folder.display();
-    ensure!(
-        logits.iter().fold(true, |all, logit| all & logit.is_finite()),
-        "{folder} gives NaN or infinite logits; its weights overflow"
-    );
+
+    ensure!(logits.iter().fold(true, |all, logit| all & logit.is_finite()), model.overflow());
     Ok(logits)
 }

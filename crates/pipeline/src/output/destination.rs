@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use latentq_checkpoint::Tensor;
-use latentq_export::Target;
+use latentq_export::Engine;
 use latentq_model::{Inventory, Role};
 
 use super::Container;
@@ -25,7 +25,13 @@ pub struct Destination<'a> {
 impl<'a> Destination<'a> {
     /// Fails if the target cannot hold this model in any format.
     pub fn new(subject: &'a Subject, recipe: &'a Recipe) -> Result<Self> {
-        let gguf = (recipe.target == Some(Target::LlamaCpp)).then(|| GgufLayout::new(subject, recipe)).transpose()?;
+        let source = &subject.inventory().checkpoint;
+        ensure!(
+            source.gguf().is_none(),
+            "{} is a GGUF file; `latentq convert` makes a folder of it",
+            source.folder.display()
+        );
+        let gguf = (recipe.target == Some(Engine::LlamaCpp)).then(|| GgufLayout::new(subject, recipe)).transpose()?;
         Ok(Self { inventory: subject.inventory(), recipe, gguf })
     }
 

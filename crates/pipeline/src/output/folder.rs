@@ -9,9 +9,10 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, Result};
 use latentq_checkpoint::manifest::{Hashes, Manifest};
 use latentq_checkpoint::{
-    ConfigFile, DEFAULT_SHARD_BYTES, Places, ShardPlan, Tensor, Writer, input_scale_tensor, packed_specs, side_files,
+    ConfigFile, DEFAULT_SHARD_BYTES, Places, ShardPlan, Tensor, Writer, input_scale_tensor, packed_specs,
 };
-use latentq_export::compressed_tensors::{Scheme, quantization_config};
+use latentq_export::Scheme;
+use latentq_export::compressed_tensors::quantization_config;
 use latentq_model::{Inventory, Unit};
 use rayon::prelude::*;
 
@@ -64,13 +65,8 @@ fn write_side_files(
         ConfigFile::NAME,
         checkpoint.config.with_quantization(Some(quantization_config(inventory, &schemes)))?.as_bytes(),
     )?;
-    let (taken, left) = side_files(checkpoint)?;
-    for name in taken {
-        writer.copy_file(&name, &checkpoint.folder.join(&name))?;
-    }
-    if !left.is_empty() {
-        events
-            .note(format!("Not copied, as other forms of the weights or links out of the model: {}", left.join(", ")));
+    if let Some(note) = writer.copy_side_files(checkpoint)? {
+        events.note(note);
     }
     Ok(())
 }

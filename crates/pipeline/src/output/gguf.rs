@@ -42,15 +42,9 @@ fn block_type(format: Format) -> BlockType {
 impl<'a> GgufLayout<'a> {
     pub fn new(subject: &'a Subject, recipe: &Recipe) -> Result<Self> {
         let (model, inventory) = (subject.known()?, subject.inventory());
-        let source = &inventory.checkpoint.folder;
-        ensure!(
-            inventory.checkpoint.gguf().is_none(),
-            "{} is a GGUF file; `latentq convert --to bf16` makes a folder of it",
-            source.display()
-        );
         ensure!(recipe.shard_size.is_none(), "GGUF is one file; leave out --shard-size");
         ensure!(!recipe.rounds_activations(), "llama.cpp takes no scales for activations; leave out --activations");
-        let (blueprint, mut keys) = (Blueprint::new(model)?, TokenizerKeys::read(model, source)?);
+        let (blueprint, mut keys) = (Blueprint::new(model)?, TokenizerKeys::read(model)?);
         if recipe.is_calibrated() {
             keys.keys.insert(CANARY.into(), format!("{:CANARY_ROOM$}", "[]").into());
         }

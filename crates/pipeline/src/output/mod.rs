@@ -11,7 +11,7 @@ use anyhow::Result;
 use latentq_checkpoint::manifest::{Hashes, Manifest};
 use latentq_checkpoint::{Places, Tensor, in_steps};
 use latentq_codec::Format;
-use latentq_model::{Inventory, Role, Unit};
+use latentq_model::{Inventory, Unit};
 use rayon::prelude::*;
 
 pub use self::destination::Destination;
@@ -57,11 +57,12 @@ pub fn audit(inventory: &Inventory, stop: &AtomicBool, then: impl Fn(&Tensor) ->
     for step in in_steps(inventory.checkpoint.tensors()).take_while(|_| !stop.load(Ordering::Relaxed)) {
         let audit = |tensor: &&Arc<Tensor>| {
             tensor.digest();
-            if inventory.role_of(tensor) == Role::Other { None } else { tensor.check_finite().err() }
+            inventory.check_finite(tensor).err()
         };
         step.par_iter().find_map_first(audit).map_or(Ok(()), Err)?;
         step.into_iter().try_for_each(|tensor| then(tensor))?;
         inventory.checkpoint.release_pages();
     }
-    Ok(())
+    // Damage must never get fresh hashes.
+    if stop.load(Ordering::Relaxed) { Ok(()) } else { inventory.checkpoint.verify().map(drop) }
 }

@@ -15,8 +15,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use latentq_checkpoint::manifest::Choice;
-use latentq_checkpoint::{Checkpoint, NotFinite};
-use latentq_export::Target;
+use latentq_checkpoint::{Checkpoint, Unusable};
+use latentq_export::Engine;
 use latentq_model::{Model, Role, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -104,7 +104,7 @@ struct Request<'a> {
 }
 
 fn with_request<T>(source: &Path, target: &Path, recipe: &Recipe, job: impl FnOnce(Request) -> Result<T>) -> Result<T> {
-    let implied = target.extension().filter(|ending| ending.eq_ignore_ascii_case("gguf")).map(|_| Target::LlamaCpp);
+    let implied = target.extension().filter(|ending| ending.eq_ignore_ascii_case("gguf")).map(|_| Engine::LlamaCpp);
     let recipe = &Recipe { target: recipe.target.or(implied), ..recipe.clone() };
     recipe.check()?;
     let checkpoint = Checkpoint::open(source)?;
@@ -143,7 +143,7 @@ pub fn quantize_step(source: &Path, target: &Path, recipe: &Recipe, step: Step, 
         };
         request.run(&work, step, Events(&logged)).inspect_err(|error| {
             work.log(&format!("error: {error:#}"));
-            if error.is::<NotFinite>() {
+            if error.is::<Unusable>() {
                 work.staging.keep(false);
             } else if work.staging.is_kept() && step.plans() {
                 events.note(how_to_resume(work.staging.root()));

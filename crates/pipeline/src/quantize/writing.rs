@@ -6,9 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use latentq_checkpoint::Tensor;
 use latentq_checkpoint::manifest::Hashes;
-use latentq_checkpoint::{Places, Tensor};
-use rayon::prelude::*;
 
 use super::work::{Receipt, Rounded, Work};
 use crate::host::memory;

@@ -10,9 +10,9 @@ use crate::Events;
 
 /// The candidate's own account of how it was made, if latentq made it from this source.
 fn manifest(candidate: &Model, source: &Profile, events: Events) -> Option<Manifest> {
-    let folder = Some(&candidate.inventory.checkpoint.folder).filter(|folder| folder.join(Manifest::NAME).exists())?;
-    let read = Manifest::read(folder).inspect_err(|error| events.note(format!("No predictions are shown: {error:#}")));
-    read.ok().filter(|manifest| manifest.source_fingerprint == source.identity.fingerprint)
+    let found = Manifest::find(&candidate.inventory.checkpoint.folder);
+    let found = found.inspect_err(|error| events.note(format!("No predictions are shown: {error:#}")));
+    found.ok()?.filter(|manifest| manifest.source_fingerprint == source.identity.fingerprint)
 }
 
 /// The two models must be built alike. `damage` has a figure for each part.

@@ -28,7 +28,7 @@ use latentq_text::Tokenizer;
 use self::exam::Exam;
 use self::profile::Profile;
 use self::reference::Reference;
-use crate::forward::compare::{check_vocabulary, compare_finished, compare_wave, wave_tokens};
+use crate::forward::compare::{compare_finished, compare_wave, wave_tokens};
 use crate::forward::footprint;
 use crate::forward::pass::shrinking;
 use crate::host::memory;
@@ -102,7 +102,7 @@ pub fn evaluate(
 ) -> Result<Report> {
     let folder = &source.model.inventory.checkpoint.folder;
     check_outputs(outputs)?;
-    check_vocabulary(folder.display(), source.model.vocabulary(), candidate.model)?;
+    candidate.model.check_vocabulary(folder, source.model.vocabulary())?;
     let (device, tokenizer) = (&options.compute.open(Precision::Exact, events)?, Tokenizer::open(folder)?);
     let exam = Exam::set(source.model, &tokenizer, options, events)?;
     require_memory(source.model, device, &exam, 2)?;
@@ -167,7 +167,7 @@ pub fn evaluate_with_reference(
     );
     check_outputs(outputs)?;
     let (reference, model) = (Reference::read(path)?, candidate.model);
-    check_vocabulary(path.display(), reference.vocabulary, model)?;
+    model.check_vocabulary(path, reference.vocabulary)?;
     let tokenizer = Tokenizer::open(&model.inventory.checkpoint.folder)?;
     let (device, exam) = (&options.compute.open(Precision::Exact, events)?, &reference.exam);
     require_memory(model, device, exam, 1)?;

@@ -7,7 +7,7 @@ use latentq_checkpoint::digest;
 use latentq_compute::Device;
 use latentq_model::{Block, Model, Stream};
 use latentq_report::Identity;
-use latentq_text::Tokenizer;
+use latentq_text::{Tokenizer, has_tokenizer};
 use serde::{Deserialize, Serialize};
 
 use super::Named;
@@ -33,7 +33,7 @@ pub struct Profile {
 fn tokenizer_fingerprint(model: &Model) -> Result<Option<String>> {
     const SAMPLE_TOKENS: usize = 16_384;
     let folder = &model.inventory.checkpoint.folder;
-    if !["tokenizer.json", "tiktoken.model"].iter().any(|name| folder.join(name).exists()) {
+    if !has_tokenizer(folder) {
         return Ok(None);
     }
     let tokenizer = Tokenizer::open(folder)?;
@@ -44,17 +44,14 @@ fn tokenizer_fingerprint(model: &Model) -> Result<Option<String>> {
 fn identity(Named { name, model }: Named) -> Result<Identity> {
     let folder = Path::new(name).canonicalize().ok();
     let name = folder.as_deref().and_then(Path::file_name).map_or(name.into(), |last| last.display().to_string());
-    let total = |each: fn(&Block) -> usize| {
-        model.network.sublayers.iter().map(|sublayer| each(&sublayer.block) as u64).sum::<u64>()
-    };
     Ok(Identity {
         name,
         family: model.inventory.family.into(),
         fingerprint: model.inventory.checkpoint.fingerprint(),
         tokenizer: tokenizer_fingerprint(model)?,
         bytes: model.inventory.checkpoint.bytes(),
-        cache_bytes_per_token: total(Block::cached_per_token) * size_of::<u16>() as u64,
-        state_bytes_per_sequence: total(Block::state_per_sequence) * size_of::<f32>() as u64,
+        cache_bytes_per_token: model.cache_bytes_per_token() as u64,
+        state_bytes_per_sequence: model.state_bytes_per_sequence() as u64,
     })
 }
 

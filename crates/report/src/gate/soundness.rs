@@ -24,8 +24,13 @@ fn flaw(report: &Report) -> Option<String> {
     Some(format!("`{key}` is not what its windows give; run `latentq eval` again"))
 }
 
+/// A model whose tokenizer was not recorded is taken to use the other's.
+fn differ(tokenizers: [&Option<String>; 2]) -> bool {
+    matches!(tokenizers, [Some(one), Some(other)] if one != other)
+}
+
 pub fn of_report(report: &Report) -> Vec<Check> {
-    let differs = report.candidate.tokenizer.is_some() && report.candidate.tokenizer != report.source.tokenizer;
+    let differs = differ([&report.source.tokenizer, &report.candidate.tokenizer]);
     vec![
         requirement("report.whole", flaw(report)),
         requirement(
@@ -40,6 +45,7 @@ pub fn of_pair(report: &Report, baseline: &Report) -> Vec<Check> {
         let context = (report.context.text_hash.clone(), report.context.stretches.len());
         (report.setup.text_hash.clone(), report.setup.length, report.windows.len(), context)
     };
+    let tokenizers = [report, baseline].map(|report| &report.source.tokenizer);
     let same = |what: &str, is_same: bool, remedy: &str| {
         let problem = (!is_same).then(|| format!("the reports differ in their {what}; measure both {remedy}"));
         requirement(&format!("baseline.{what}"), problem)
@@ -47,7 +53,7 @@ pub fn of_pair(report: &Report, baseline: &Report) -> Vec<Check> {
     vec![
         requirement("baseline.whole", flaw(baseline)),
         same("source", report.source.fingerprint == baseline.source.fingerprint, "against one checkpoint"),
-        same("tokenizer", report.source.tokenizer == baseline.source.tokenizer, "with one tokenizer"),
+        same("tokenizer", !differ(tokenizers), "with one tokenizer"),
         same("text", text(report) == text(baseline), "with the same --text, --windows, --length, --context and --seed"),
         same("probes", report.setup.probes_hash == baseline.setup.probes_hash, "with the same --probes and --context"),
     ]

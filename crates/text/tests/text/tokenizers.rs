@@ -1,12 +1,10 @@
 //! Token ids against Python's tokenizers and tiktoken.
 
-use std::fs;
-
 use latentq_text::Tokenizer;
 use proptest::prelude::*;
 use serde_json::json;
 
-use crate::support::{EXPECTED, STYLES, assert_fails, fixture, folder_with, open, samples, seeded};
+use crate::support::{EXPECTED, STYLES, assert_fails, folder_with, open, samples, seeded};
 
 const RANKS: &str = include_str!("../fixtures/kimi/tiktoken.model");
 
@@ -34,14 +32,6 @@ fn streamed_text_is_the_decoded_text_and_never_half_a_character() {
         let mut stream = tokenizer.text_stream(&ids[..1]);
         let rest: String = ids[1..].iter().map(|&id| stream.push(id).unwrap()).collect();
         assert_eq!(tokenizer.decode(&ids[..1]).unwrap() + &rest, text);
-    }
-}
-
-#[test]
-fn the_fingerprint_is_the_hash_of_the_vocabulary_file() {
-    for (style, file) in [("qwen", "tokenizer.json"), ("kimi", "tiktoken.model")] {
-        let hash = blake3::hash(&fs::read(fixture(style).join(file)).unwrap());
-        assert_eq!(open(style).fingerprint(), hash.to_hex().as_str());
     }
 }
 
