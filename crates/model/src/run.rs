@@ -26,6 +26,11 @@ impl Resident {
         Self { keeps_packed: true, ..Self::default() }
     }
 
+    /// Drops all that was loaded.
+    pub fn clear(&self) {
+        self.loaded.lock().expect("no panic while locked").clear();
+    }
+
     /// Drops what was loaded for one projection.
     pub fn evict(&self, linear: &Linear) {
         self.loaded.lock().expect("no panic while locked").retain(|(id, _), _| *id != linear.id);

@@ -1,13 +1,13 @@
 //! Options that several jobs share.
 
+use std::error::Error;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use latentq_compute::{Device, DeviceChoice, Precision};
 use serde::{Deserialize, Serialize};
 
-use crate::host::memory;
 use crate::{Bytes, Events, MemoryOption};
 
 /// How weights are rounded.
@@ -57,15 +57,27 @@ fn rounded_down(bytes: u64) -> u64 {
 }
 
 impl DeviceOptions {
+    /// Makes the memory cap and the threads those of this process. One that already has rayon's threads keeps them.
+    pub fn apply(&self) -> Result<()> {
+        self.host.apply();
+        let pool =
+            self.threads.map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global());
+        match pool {
+            Some(Err(error)) if error.source().is_some() => {
+                Err(error).context("cannot start the threads; lower --threads")
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Opens the device and says which it is.
     pub fn open(&self, default: Precision, events: Events) -> Result<Device> {
+        self.apply()?;
         let choice = self.device.as_deref().map_or(Ok(DeviceChoice::Auto), str::parse).map_err(anyhow::Error::msg)?;
         let mut device = Device::open(choice, self.precision.unwrap_or(default))?;
         if device.is_gpu() {
             device = device.limited(self.gpu_memory.map_or(rounded_down(device.working_memory()), |given| given.0));
         }
-        self.host.apply();
-        memory::spill_into(self.spill_folder.clone());
         let why = match (device.why_no_gpu(), choice) {
             (Some(why), _) => format!(", because {why}"),
             (None, DeviceChoice::Auto) => ", the first GPU".into(),

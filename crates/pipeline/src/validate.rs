@@ -96,6 +96,7 @@ pub fn validate_for(
 
 fn check(path: &Path, engine: Option<(Engine, usize)>, compute: &DeviceOptions, events: Events) -> Result<Validation> {
     ensure!(path.exists(), "{} is not a folder or a GGUF file", path.display());
+    compute.apply()?;
     let has_manifest = path.is_dir() && (engine.is_none() || path.join(Manifest::NAME).exists());
     let manifest = has_manifest.then(|| {
         let remedy = "if another tool wrote this folder, check it with --engine";

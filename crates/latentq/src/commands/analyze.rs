@@ -5,7 +5,7 @@ use latentq_codec::Format;
 use latentq_model::Model;
 use latentq_pipeline::{Analysis, Bytes, Events, analyze, write_atomically};
 
-use super::{Printout, kl, set_threads, table};
+use super::{Printout, kl, table};
 use crate::console::Console;
 
 /// Measure what each unit costs in each format
@@ -22,7 +22,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    set_threads(&arguments.options.compute)?;
+    arguments.options.compute.apply()?;
     let found = analyze(
         &Model::open(&console.locate(&arguments.model)?)?,
         &arguments.options,

@@ -5,7 +5,7 @@ use latentq_runtime::{DecodeRate, Latency, Measurement, Stats, Workload};
 use serde_json::json;
 
 use super::run::{Chunk, load, open_device};
-use super::{Printout, set_threads, table};
+use super::{Printout, table};
 use crate::console::Console;
 
 /// Measure latency, decoding rates and memory, by batch size and by context length
@@ -97,7 +97,7 @@ fn row(Measurement { workload, stats }: &Measurement) -> Vec<String> {
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    set_threads(&arguments.compute)?;
+    arguments.compute.apply()?;
     let Arguments { batch, context, tokens, .. } = arguments;
     let sizes =
         context.iter().map(|&context| (batch[0], context)).chain(batch[1..].iter().map(|&batch| (batch, context[0])));

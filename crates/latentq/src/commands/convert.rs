@@ -6,7 +6,7 @@ use latentq_export::{Status, Verdict};
 use latentq_pipeline::conversion::{ConversionOptions, convert};
 use latentq_pipeline::{Bytes, DeviceOptions, Events, MemoryOption};
 
-use super::{Printout, set_threads};
+use super::Printout;
 use crate::console::Console;
 
 /// Change a checkpoint's layout and keep its values
@@ -43,8 +43,7 @@ pub fn engine_lines<'a>(verdicts: impl IntoIterator<Item = &'a Verdict>) -> Stri
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    set_threads(&DeviceOptions { threads: arguments.threads, ..DeviceOptions::default() })?;
-    arguments.host.apply();
+    DeviceOptions { threads: arguments.threads, host: arguments.host, ..DeviceOptions::default() }.apply()?;
     let source = console.locate(&arguments.model)?;
     let done = convert(&source, &arguments.output, &arguments.options, Events(&|event| console.hear(event)))?;
     let mut text = format!("Wrote {}, from {} to {}\n", arguments.output.display(), done.from, done.to);

@@ -7,7 +7,7 @@ use latentq_pipeline::{Bytes, Events};
 use latentq_report::{Table, summary};
 use serde_json::json;
 
-use super::{Printout, set_threads, table};
+use super::{Printout, table};
 use crate::console::Console;
 
 /// Report how a candidate differs from its source
@@ -38,7 +38,7 @@ pub(super) fn tables(tables: Vec<Table>) -> String {
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     let Arguments { source, candidate, output, options, .. } = arguments;
-    set_threads(&options.compute)?;
+    options.compute.apply()?;
     check_outputs(output)?;
     let (events, open) = (Events(&|event| console.hear(event)), |name: &str| Model::open(&console.locate(name)?));
     if let Some(path) = &arguments.save_reference {

@@ -7,7 +7,7 @@ use latentq_model::Model;
 use latentq_pipeline::{DeviceOptions, Events, logits, write_atomically};
 use serde_json::json;
 
-use super::{Printout, set_threads};
+use super::Printout;
 use crate::console::Console;
 
 /// Write the F32 logits of one sequence
@@ -27,7 +27,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    set_threads(&arguments.compute)?;
+    arguments.compute.apply()?;
     let events = Events(&|event| console.hear(event));
     let tokens: Vec<u32> =
         read_json(&arguments.tokens).context("--tokens takes a JSON array of ids, such as [1, 2, 3]")?;

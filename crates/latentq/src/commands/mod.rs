@@ -15,7 +15,6 @@ pub mod validate;
 
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
-use latentq_pipeline::DeviceOptions;
 use latentq_report::significant as kl;
 use serde::Serialize;
 
@@ -31,10 +30,6 @@ impl Printout {
     fn new(result: &impl Serialize, text: String) -> Result<Self> {
         Ok(Self { json: serde_json::to_value(result)?, text, passed: true })
     }
-}
-
-fn set_threads(options: &DeviceOptions) -> Result<()> {
-    Ok(rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0).into()).build_global()?)
 }
 
 /// Aligned columns. One whose heading starts with `>` is aligned right.

@@ -11,7 +11,7 @@ use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, Step, Subj
 
 use self::division::Division;
 use super::convert::engine_lines;
-use super::{Printout, kl, ranges, set_threads, table};
+use super::{Printout, kl, ranges, table};
 use crate::console::Console;
 
 /// Calibrate, measure sensitivity, plan, round, write, validate and score
@@ -49,7 +49,7 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         .or(recipe.dry_run.then(PathBuf::new))
         .context("name the output with -o DIR or -o FILE.gguf")?;
     division.place(&mut recipe);
-    set_threads(&recipe.compute)?;
+    recipe.compute.apply()?;
     regression::check_outputs(&arguments.report)?;
     let (source, events) = (console.locate(&arguments.model)?, Events(&|event| console.hear(event)));
     if division.submits() {

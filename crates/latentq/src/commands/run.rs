@@ -9,8 +9,8 @@ use latentq_pipeline::{DeviceOptions, Event, Events};
 use latentq_runtime::{Completion, Prompt, Runtime, Settings, open_checked};
 use serde_json::{Value, json};
 
+use super::Printout;
 use super::bench::describe;
-use super::{Printout, set_threads};
 use crate::console::Console;
 
 /// Check a model, then generate from its packed weights
@@ -166,7 +166,7 @@ fn contrast(runtime: &Runtime, ours: &Completion, source: &Completion) -> Result
 }
 
 pub fn run(arguments: &Arguments, console: &Console, is_json: bool) -> Result<Printout> {
-    set_threads(&arguments.compute)?;
+    arguments.compute.apply()?;
     let mut settings =
         Settings { remembers: arguments.interactive, counts_routes: arguments.stats, ..arguments.settings.clone() };
     settings.sampling.seed = arguments.compute.seed.unwrap_or(0);

@@ -4,8 +4,8 @@ use anyhow::Result;
 use latentq_export::Engine;
 use latentq_pipeline::{DeviceOptions, Events, validate, validate_for};
 
+use super::Printout;
 use super::convert::engine_lines;
-use super::{Printout, set_threads};
 use crate::console::Console;
 
 /// Problems past this many are only counted; the JSON has them all.
@@ -29,7 +29,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
-    set_threads(&arguments.compute)?;
+    arguments.compute.apply()?;
     let (folder, events) = (console.locate(&arguments.folder)?, Events(&|event| console.hear(event)));
     let found = match arguments.engine {
         Some(engine) => {

@@ -1,6 +1,7 @@
 //! Takes calibration text through the source model, and keeps what the solver needs of one stage.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::Result;
@@ -80,18 +81,25 @@ impl Findings {
     }
 }
 
-/// Which activations go to the disk. That never changes a result.
+/// Which activations go to the disk, and into which folder. That never changes a result.
 #[derive(Clone, Copy)]
-pub struct Spilling {
-    streams: bool,
-    inputs: bool,
+pub struct Spilling<'a> {
+    streams: Option<&'a Path>,
+    inputs: Option<&'a Path>,
     /// What they take there.
     pub bytes: u64,
 }
 
-impl Spilling {
+impl<'a> Spilling<'a> {
     /// For solving `units` from `tokens` tokens, in a job that takes `needed` bytes of host memory besides.
-    pub fn choose(model: &Model, device: &Device, tokens: usize, units: &[&Unit], needed: u64) -> Self {
+    pub fn choose(
+        model: &Model,
+        device: &Device,
+        tokens: usize,
+        units: &[&Unit],
+        needed: u64,
+        folder: &'a Path,
+    ) -> Self {
         let [stream_bytes, input_bytes] = footprint::activations(model, tokens, units);
         let room = if device.is_gpu() { device.working_memory() / 2 } else { memory::spare_after(needed) };
         let streams = stream_bytes + input_bytes > room;
@@ -99,7 +107,8 @@ impl Spilling {
         let inputs = if device.is_gpu() { input_bytes > room } else { streams };
         // A stage that adds to the streams writes them anew.
         let copies = if stream_width(model) > model.width() { 2 } else { 1 };
-        Self { streams, inputs, bytes: u64::from(streams) * copies * stream_bytes + u64::from(inputs) * input_bytes }
+        let bytes = u64::from(streams) * copies * stream_bytes + u64::from(inputs) * input_bytes;
+        Self { streams: streams.then_some(folder), inputs: inputs.then_some(folder), bytes }
     }
 }
 
@@ -118,19 +127,19 @@ fn batches_together(model: &Model, device: &Device, stage: usize, length: usize)
 }
 
 /// Calibration text on its way through the source model.
-pub struct Calibration {
-    streams: Streams,
+pub struct Calibration<'a> {
+    streams: Streams<'a>,
     tokens: usize,
     length: usize,
-    spills_inputs: bool,
+    spilling: Spilling<'a>,
     /// Whether to find each unit's largest input.
     pub measures_amax: bool,
 }
 
-impl Calibration {
-    pub fn new(model: &Model, device: &Device, tokens: &[u32], length: usize, spilling: Spilling) -> Self {
+impl<'a> Calibration<'a> {
+    pub fn new(model: &Model, device: &Device, tokens: &[u32], length: usize, spilling: Spilling<'a>) -> Self {
         let streams = Streams::new(batches(model, device, tokens, length), spilling.streams);
-        Self { streams, tokens: tokens.len(), length, spills_inputs: spilling.inputs, measures_amax: false }
+        Self { streams, tokens: tokens.len(), length, spilling, measures_amax: false }
     }
 
     /// Runs the next stage, watching `units`.
@@ -139,7 +148,7 @@ impl Calibration {
         for unit in units.iter().filter(|unit| unit.learns_from_text()) {
             let seen = match &unit.body {
                 Body::Bank(bank) => {
-                    Seen::Inputs(TokenRows::new(device, [self.tokens, bank.width()], self.spills_inputs)?)
+                    Seen::Inputs(TokenRows::new(device, [self.tokens, bank.width()], self.spilling.inputs)?)
                 }
                 Body::Linear(linear) => Seen::Hessian(device.zeros([1, linear.inputs(), linear.inputs()])?),
             };

@@ -68,16 +68,19 @@ pub fn end_stage(model: &Model, device: &Device) {
     }
 }
 
+/// Takes streams through one stage, whose weights are then let go.
+pub fn run_stage<'s>(run: Run, stage: usize, streams: impl IntoIterator<Item = &'s mut Stream>) -> Result<()> {
+    streams.into_iter().try_for_each(|stream| run.advance(stage, stream))?;
+    run.resident.clear();
+    end_stage(run.model, run.device);
+    Ok(())
+}
+
 /// Takes streams through every stage, and counts a step for each.
 pub fn run_all(model: &Model, device: &Device, streams: &mut [Stream], events: Events) -> Result<()> {
-    for stage in 0..model.stages() {
-        let resident = Resident::default();
-        streams.iter_mut().try_for_each(|stream| Run::new(model, device, &resident).advance(stage, stream))?;
-        drop(resident);
-        end_stage(model, device);
-        events.advance(1);
-    }
-    Ok(())
+    let resident = Resident::default();
+    let run = Run::new(model, device, &resident);
+    (0..model.stages()).try_for_each(|stage| run_stage(run, stage, &mut *streams).map(|()| events.advance(1)))
 }
 
 /// How many rows' logits are of a modest size.

@@ -2,26 +2,30 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use latentq_compute::{Device, Tensor, View};
 use positioned_io::{ReadAt, WriteAt};
 
-use crate::host::memory::spill_folder;
-
 /// `[1, rows, width]` in a file that has no name, and so is gone however the process ends.
 pub struct Spill {
     file: File,
     width: usize,
+    folder: PathBuf,
 }
 
-fn cannot_spill() -> String {
-    format!("cannot keep activations in {}; free some space, or set --spill-folder", spill_folder().display())
+fn cannot_spill(folder: &Path) -> String {
+    format!("cannot keep activations in {}; free some space, or set --spill-folder", folder.display())
 }
 
 impl Spill {
-    pub fn new(width: usize) -> Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(spill_folder()).with_context(cannot_spill)?, width })
+    pub fn new(folder: &Path, width: usize) -> Result<Self> {
+        Ok(Self {
+            file: tempfile::tempfile_in(folder).with_context(|| cannot_spill(folder))?,
+            width,
+            folder: folder.into(),
+        })
     }
 
     pub fn width(&self) -> usize {
@@ -34,7 +38,7 @@ impl Spill {
 
     pub fn write(&mut self, device: &Device, first_row: usize, rows: View) -> Result<()> {
         let (offset, values) = (self.offset(first_row), device.download(rows)?);
-        self.file.write_all_at(offset, bytemuck::cast_slice(&values)).with_context(cannot_spill)
+        self.file.write_all_at(offset, bytemuck::cast_slice(&values)).with_context(|| cannot_spill(&self.folder))
     }
 
     /// Some runs of rows, end to end.
@@ -46,7 +50,7 @@ impl Spill {
             let part = rest.split_off_mut(..run.len() * self.width).expect("counted above");
             self.file
                 .read_exact_at(self.offset(run.start), bytemuck::cast_slice_mut(part))
-                .with_context(cannot_spill)?;
+                .with_context(|| cannot_spill(&self.folder))?;
         }
         device.upload([1, rows, self.width], &values)
     }
@@ -59,8 +63,11 @@ pub enum TokenRows {
 }
 
 impl TokenRows {
-    pub fn new(device: &Device, [tokens, width]: [usize; 2], spills: bool) -> Result<Self> {
-        Ok(if spills { Self::Spilled(Spill::new(width)?) } else { Self::Resident(device.blank([1, tokens, width])?) })
+    pub fn new(device: &Device, [tokens, width]: [usize; 2], spill_folder: Option<&Path>) -> Result<Self> {
+        match spill_folder {
+            Some(folder) => Spill::new(folder, width).map(Self::Spilled),
+            None => device.blank([1, tokens, width]).map(Self::Resident),
+        }
     }
 
     pub fn width(&self) -> usize {

@@ -2,6 +2,7 @@
 
 use std::mem::replace;
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::Result;
 use latentq_compute::{Device, Tensor, View};
@@ -9,10 +10,11 @@ use latentq_model::{Run, Stream};
 
 use super::spill::Spill;
 
-pub struct Streams {
+pub struct Streams<'a> {
     batches: Vec<Stream>,
     /// If they spill: a file for each of the tensors that a stream holds, with the rows of all batches.
-    files: Option<Vec<Spill>>,
+    files: Vec<Spill>,
+    spill_folder: Option<&'a Path>,
 }
 
 fn hidden(stream: &mut Stream) -> &mut Tensor {
@@ -50,9 +52,9 @@ fn spans(batches: &[Stream]) -> Vec<Range<usize>> {
     batches.iter().scan(0, |end, batch| Some(replace(end, *end + batch.tokens.len())..*end)).collect()
 }
 
-impl Streams {
-    pub fn new(batches: Vec<Stream>, spills: bool) -> Self {
-        Self { batches, files: spills.then(Vec::new) }
+impl<'a> Streams<'a> {
+    pub fn new(batches: Vec<Stream>, spill_folder: Option<&'a Path>) -> Self {
+        Self { batches, files: Vec::new(), spill_folder }
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = u32> {
@@ -70,7 +72,7 @@ impl Streams {
         let (device, spans, mut rewritten) = (run.device, spans(&self.batches), Vec::new());
         for (group, spans) in self.batches.chunks_mut(together).zip(spans.chunks(together)) {
             for (batch, rows) in group.iter_mut().zip(spans) {
-                for (tensor, file) in batch.tensors_mut().zip(self.files.iter().flatten()) {
+                for (tensor, file) in batch.tensors_mut().zip(&self.files) {
                     *tensor = file.read(device, std::slice::from_ref(rows))?;
                 }
             }
@@ -80,11 +82,11 @@ impl Streams {
             }
             for (batch, rows) in group.iter_mut().zip(spans) {
                 then(batch.hidden())?;
-                let Some(files) = &mut self.files else { continue };
+                let (Some(folder), files) = (self.spill_folder, &mut self.files) else { continue };
                 // Only the hidden state changes, unless the stage has added a tensor or dropped some.
                 let widths: Vec<_> = batch.tensors_mut().map(|tensor| tensor.width()).collect();
                 if widths.len() != files.len() && rewritten.is_empty() {
-                    rewritten = widths.into_iter().map(Spill::new).collect::<Result<_>>()?;
+                    rewritten = widths.into_iter().map(|width| Spill::new(folder, width)).collect::<Result<_>>()?;
                 }
                 let changed = if rewritten.is_empty() { &mut files[..1] } else { &mut rewritten[..] };
                 for (at, tensor) in batch.tensors_mut().enumerate() {
@@ -94,7 +96,7 @@ impl Streams {
             }
         }
         if !rewritten.is_empty() {
-            self.files = Some(rewritten);
+            self.files = rewritten;
         }
         Ok(())
     }
@@ -104,8 +106,8 @@ impl Streams {
 pub struct Shelf(Option<Spill>);
 
 impl Shelf {
-    pub fn new(width: usize, is_used: bool) -> Result<Self> {
-        Ok(Self(is_used.then(|| Spill::new(width)).transpose()?))
+    pub fn new(width: usize, spill_folder: Option<&Path>) -> Result<Self> {
+        spill_folder.map(|folder| Spill::new(folder, width)).transpose().map(Self)
     }
 
     pub fn put(&mut self, device: &Device, place: usize, stream: &mut Stream) -> Result<()> {
@@ -130,8 +132,11 @@ mod tests {
     /// The hidden state after every stage.
     fn states(model: &Model, spills: bool, together: usize) -> Result<Vec<f32>> {
         let (device, tokens) = (Device::cpu(Precision::Exact), (0..80).map(|at| at * 7 % 200).collect::<Vec<_>>());
-        let (mut streams, mut states) =
-            (Streams::new(tokens.chunks(24).map(|tokens| Stream::new(tokens, 8)).collect(), spills), Vec::new());
+        let folder = spills.then(std::env::temp_dir);
+        let (mut streams, mut states) = (
+            Streams::new(tokens.chunks(24).map(|tokens| Stream::new(tokens, 8)).collect(), folder.as_deref()),
+            Vec::new(),
+        );
         for stage in 0..model.stages() {
             let has_experts = model.sublayer(stage).is_some_and(|sublayer| matches!(sublayer.block, Block::Moe(_)));
             let (resident, together) = (Resident::default(), if has_experts { together } else { 1 });
@@ -145,8 +150,7 @@ mod tests {
     #[test]
     fn spilling_changes_nothing_and_joining_only_the_rounding() -> Result<()> {
         for name in ["k3-nano", "families/value-residual"] {
-            let model =
-                Model::open(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name))?;
+            let model = Model::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name))?;
             let (plain, joined) = (states(&model, false, 1)?, states(&model, false, 3)?);
             assert!(states(&model, true, 1)? == plain && states(&model, true, 3)? == joined, "{name}");
             let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-4 * (1.0 + a.abs());

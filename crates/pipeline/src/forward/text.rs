@@ -102,6 +102,51 @@ fn rewrite(windows: &mut Windows, model: &Model, device: &Device, seed: u64, eve
     Ok(())
 }
 
+/// The windows to calibrate on and, if the user's files have that many more, `spare_tokens` of those that follow.
+pub fn calibration_windows(
+    model: &Model,
+    device: &Device,
+    options: &CalibrationOptions,
+    spare_tokens: usize,
+    seed: u64,
+    events: Events,
+) -> Result<(Windows, Option<Windows>)> {
+    let is_sampled = options.calibration.iter().any(|path| path.as_os_str() == SELF);
+    ensure!(
+        !is_sampled || options.calibration.len() == 1,
+        "--calibration self cannot be mixed with files; give one or the other"
+    );
+    let files = if is_sampled { &[] } else { &options.calibration[..] };
+    let (tokenizer, sources) = (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(files, CORPUS));
+    let length = options.length.unwrap_or(if device.is_gpu() { LONG_WINDOW } else { SHORT_WINDOW });
+    ensure!(length > 1 && options.windows != Some(0), "--length must be at least 2, and --windows at least 1");
+    // All calibration streams are alive at once, so by default they get three eighths of the memory at most.
+    let tokens = CALIBRATION.tokens(model, device).min(3 * stream_capacity(model, device)).max(1);
+    let count = options.windows.unwrap_or(tokens.div_ceil(length));
+    let spare = if files.is_empty() { 0 } else { spare_tokens.div_ceil(length) };
+
+    let mut calibration = Windows::read(&tokenizer, &sources, count.saturating_add(spare), length, seed)?;
+    let kept = count.min(calibration.count());
+    let rest = Windows {
+        length,
+        tokens: calibration.tokens.split_off(kept * length),
+        origins: calibration.origins.split_off(kept),
+    };
+    announce(
+        if is_sampled { "Openings for calibration" } else { "Calibration" },
+        &sources,
+        &calibration,
+        options.windows,
+        events,
+    );
+    if is_sampled {
+        rewrite(&mut calibration, model, device, seed, events).context("cannot sample calibration text, which needs the whole model on the device; give a file or use the built-in corpus")?;
+    }
+    let rest = (spare > 0 && rest.count() == spare).then_some(rest);
+    rest.iter().for_each(|rest| announce("Score", &sources, rest, None, events));
+    Ok((calibration, rest))
+}
+
 /// The text of a calibrated run.
 pub struct Texts {
     pub calibration: Windows,
@@ -119,43 +164,13 @@ impl Texts {
         seed: u64,
         events: Events,
     ) -> Result<Self> {
-        let is_sampled = options.calibration.iter().any(|path| path.as_os_str() == SELF);
-        ensure!(
-            !is_sampled || options.calibration.len() == 1,
-            "--calibration self cannot be mixed with files; give one or the other"
-        );
-        let files = if is_sampled { &[] } else { &options.calibration[..] };
-        let (tokenizer, sources) = (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(files, CORPUS));
-        let length = options.length.unwrap_or(if device.is_gpu() { LONG_WINDOW } else { SHORT_WINDOW });
-        ensure!(length > 1 && options.windows != Some(0), "--length must be at least 2, and --windows at least 1");
-        // All calibration streams are alive at once, so by default they get three eighths of the memory at most.
-        let tokens = CALIBRATION.tokens(model, device).min(3 * stream_capacity(model, device)).max(1);
-        let count = options.windows.unwrap_or(tokens.div_ceil(length));
         let score_tokens = FINAL_SCORE.tokens(model, device);
-        let spare = if scoring.is_empty() && !files.is_empty() { score_tokens.div_ceil(length) } else { 0 };
-
-        let mut calibration = Windows::read(&tokenizer, &sources, count.saturating_add(spare), length, seed)?;
-        let kept = count.min(calibration.count());
-        let rest = Windows {
-            length,
-            tokens: calibration.tokens.split_off(kept * length),
-            origins: calibration.origins.split_off(kept),
-        };
-        announce(
-            if is_sampled { "Openings for calibration" } else { "Calibration" },
-            &sources,
-            &calibration,
-            options.windows,
-            events,
-        );
-        if is_sampled {
-            rewrite(&mut calibration, model, device, seed, events).context("cannot sample calibration text, which needs the whole model on the device; give a file or use the built-in corpus")?;
+        let spare_tokens = if scoring.is_empty() { score_tokens } else { 0 };
+        let (calibration, rest) = calibration_windows(model, device, options, spare_tokens, seed, events)?;
+        if let Some(held_out) = rest {
+            return Ok(Self { calibration, held_out });
         }
-        if spare > 0 && rest.count() == spare {
-            announce("Score", &sources, &rest, None, events);
-            return Ok(Self { calibration, held_out: rest });
-        }
-        let sources = self::sources(scoring, EVALUATION);
+        let (tokenizer, sources) = (Tokenizer::open(&model.inventory.checkpoint.folder)?, sources(scoring, EVALUATION));
         let held_out = Windows::read(&tokenizer, &sources, score_tokens / SHORT_WINDOW, SHORT_WINDOW, 0)?;
         announce("Score", &sources, &held_out, None, events);
         Ok(Self { calibration, held_out })

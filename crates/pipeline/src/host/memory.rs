@@ -1,7 +1,5 @@
 //! The host memory that this process may use. There is one cap, since all jobs of a process share its memory.
 
-use std::cell::RefCell;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
@@ -15,12 +13,6 @@ use crate::Bytes;
 static GIVEN: AtomicU64 = AtomicU64::new(0);
 /// Makes the program's allocator give freed memory back.
 pub static TRIM: OnceLock<fn()> = OnceLock::new();
-static SPILL_FOLDER: Mutex<Option<PathBuf>> = Mutex::new(None);
-
-thread_local! {
-    /// The choice of the job that this thread runs. Jobs side by side in one process each have their own.
-    static OWN_SPILL_FOLDER: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
-}
 static SYSTEM: LazyLock<Mutex<Option<System>>> = LazyLock::new(|| Mutex::new(System::new().ok()));
 
 /// The memory that was available when the process started, and all there is, each within its cgroup's limit.
@@ -104,15 +96,4 @@ pub fn require(needed: u64, purpose: &str) -> Result<()> {
     let remedy = if given().is_some() { "--memory allows" } else { "use a larger machine or cgroup: this one has" };
     ensure!(total <= ceiling(), "{purpose} needs about {} of memory; {remedy} {}", Bytes(total), Bytes(ceiling()));
     Ok(())
-}
-
-/// Says where activations go that do not fit. With none, that is the system's temporary folder.
-pub fn spill_into(folder: Option<PathBuf>) {
-    OWN_SPILL_FOLDER.set(Some(folder.clone().unwrap_or_else(std::env::temp_dir)));
-    *SPILL_FOLDER.lock().expect("no panic while locked") = folder;
-}
-
-pub fn spill_folder() -> PathBuf {
-    let latest = || SPILL_FOLDER.lock().expect("no panic while locked").clone();
-    OWN_SPILL_FOLDER.with_borrow(Clone::clone).or_else(latest).unwrap_or_else(std::env::temp_dir)
 }

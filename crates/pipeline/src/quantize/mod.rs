@@ -25,7 +25,6 @@ pub use self::step::Step;
 pub use self::work::how_to_resume;
 use self::work::{Job, Work};
 use self::workbench::Workbench;
-use crate::host::memory;
 use crate::output::Destination;
 use crate::plan::{Plan, Planner};
 use crate::sensitivity::UnitCosts;
@@ -131,7 +130,7 @@ pub fn quantize(source: &Path, target: &Path, recipe: &Recipe, events: Events) -
 
 /// Does one step of that.
 pub fn quantize_step(source: &Path, target: &Path, recipe: &Recipe, step: Step, events: Events) -> Result<Outcome> {
-    recipe.compute.host.apply();
+    recipe.compute.apply()?;
     with_request(source, target, recipe, |request| {
         if recipe.dry_run {
             return request.dry_run(events);
@@ -153,12 +152,13 @@ pub fn quantize_step(source: &Path, target: &Path, recipe: &Recipe, step: Step, 
 }
 
 impl<'a> Request<'a> {
-    fn workbench(&self, events: Events) -> Result<Option<Workbench<'a>>> {
+    /// Activations spill into `folder`, unless the recipe names another.
+    fn workbench(&self, folder: &Path, events: Events) -> Result<Option<Workbench<'a>>> {
         let recipe = self.destination.recipe;
         self.subject
             .model()
             .filter(|_| recipe.is_calibrated())
-            .map(|model| Workbench::open(model, recipe, events))
+            .map(|model| Workbench::open(model, recipe, folder, events))
             .transpose()
     }
 
@@ -175,7 +175,9 @@ impl<'a> Request<'a> {
     fn dry_run(&self, events: Events) -> Result<Outcome> {
         let mut sensitivity = self.given_sensitivity()?;
         let unmeasured = self.units_to_measure(sensitivity.as_ref())?;
-        if let Some(workbench) = if unmeasured.is_empty() { None } else { self.workbench(events)? } {
+        if let Some(workbench) =
+            if unmeasured.is_empty() { None } else { self.workbench(&std::env::temp_dir(), events)? }
+        {
             sensitivity = Some(workbench.measure(&unmeasured, &self.planner.formats(), events)?);
         }
         let plan = self.planner.plan(sensitivity.as_ref(), Attempt::first(self.destination.recipe).aim)?;
@@ -184,8 +186,7 @@ impl<'a> Request<'a> {
 
     fn run(&self, work: &Work, step: Step, events: Events) -> Result<Outcome> {
         let (Self { destination, planner, .. }, recipe) = (self, self.destination.recipe);
-        let (given, workbench) = (self.given_sensitivity()?, self.workbench(events)?);
-        memory::spill_into(Some(recipe.compute.spill_folder.clone().unwrap_or_else(|| work.staging.root().into())));
+        let (given, workbench) = (self.given_sensitivity()?, self.workbench(work.staging.root(), events)?);
         let job = Job {
             producer: PRODUCER.into(),
             source: destination.inventory.checkpoint.stamp(),

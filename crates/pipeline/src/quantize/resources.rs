@@ -22,14 +22,15 @@ pub fn require(
 ) -> Result<()> {
     let units: Vec<_> = changed(destination.inventory, &plan.formats).map(|(unit, _)| unit).collect();
     let (needed, spilled) = workbench.map_or((footprint::nearest(units.iter().copied()), 0), |workbench| {
-        let (Workbench { model, device, texts }, windows) = (workbench, &workbench.texts.calibration);
+        let (Workbench { model, device, texts, spill_folder }, windows) = (workbench, &workbench.texts.calibration);
         let solving = footprint::calibration(model, device, windows.length, &units);
-        let spilling = Spilling::choose(model, device, windows.tokens.len(), &units, solving);
+        let spilling = Spilling::choose(model, device, windows.tokens.len(), &units, solving, spill_folder);
         (solving.max(footprint::scoring(model, device, texts.held_out.length, 2)), spilling.bytes)
     });
     memory::require(needed, "quantizing this model")?;
 
-    let (root, spill_folder) = (work.staging.root(), memory::spill_folder());
+    let root = work.staging.root();
+    let spill_folder = workbench.map_or(root, |workbench| &workbench.spill_folder);
     let output = plan.bytes.saturating_sub(allocated(&work.staging.folder()));
     let kept = match step {
         // Tasks store every rounded unit, and assembling stores it again.
@@ -43,6 +44,6 @@ pub fn require(
     };
     match spill_folder == root {
         true => require_space(root, kept + spilled),
-        false => require_space(root, kept).and(require_space(&spill_folder, spilled)),
+        false => require_space(root, kept).and(require_space(spill_folder, spilled)),
     }
 }

@@ -14,7 +14,6 @@ use super::writing::{Parcel, Sink};
 use crate::forward::calibrate::{Calibration, Spilling};
 use crate::forward::footprint;
 use crate::forward::pass::end_stage;
-use crate::host::memory;
 use crate::output::{Destination, has_input_scale};
 use crate::solver::{Piece, Solver, UnitFormat};
 use crate::{Bytes, Events};
@@ -68,15 +67,14 @@ impl Rounding<'_> {
 
     /// Every unit is solved from the source's own activations, so none depends on which others are solved.
     pub fn calibrated(&self, workbench: &Workbench, units: &[(&Unit, UnitFormat)]) -> Result<()> {
-        let (Workbench { model, device, texts }, recipe) = (workbench, self.destination.recipe);
+        let (Workbench { model, device, texts, spill_folder }, recipe) = (workbench, self.destination.recipe);
         let (windows, all) = (&texts.calibration, units.iter().map(|(unit, _)| *unit).collect::<Vec<_>>());
         let stages = all.last().map_or(0, |unit| unit.stage + 1);
         self.events.start("Calibrating and rounding", stages);
         let needed = footprint::calibration(model, device, windows.length, &all);
-        let spilling = Spilling::choose(model, device, windows.tokens.len(), &all, needed);
+        let spilling = Spilling::choose(model, device, windows.tokens.len(), &all, needed, spill_folder);
         if spilling.bytes > 0 {
-            let (bytes, folder) = (Bytes(spilling.bytes), memory::spill_folder());
-            self.events.note(format!("Activations: up to {bytes} go to {}", folder.display()));
+            self.events.note(format!("Activations: up to {} go to {}", Bytes(spilling.bytes), spill_folder.display()));
         }
         let mut calibration = Calibration::new(model, device, &windows.tokens, windows.length, spilling);
         calibration.measures_amax = recipe.rounds_activations();

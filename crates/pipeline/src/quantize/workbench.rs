@@ -1,5 +1,6 @@
 //! What a calibrated run works with.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,7 +11,7 @@ use latentq_model::{Model, Unit};
 
 use crate::forward::pass::shrinking;
 use crate::forward::text::Texts;
-use crate::sensitivity::{Sample, predict};
+use crate::sensitivity::{Sample, Sweep, predict};
 use crate::{Events, Method, Recipe, Sensitivity};
 
 #[derive(Clone)]
@@ -18,13 +19,15 @@ pub struct Workbench<'a> {
     pub model: &'a Model,
     pub device: Device,
     pub texts: Arc<Texts>,
+    pub spill_folder: PathBuf,
 }
 
 impl<'a> Workbench<'a> {
-    pub fn open(model: &'a Model, recipe: &Recipe, events: Events) -> Result<Self> {
+    pub fn open(model: &'a Model, recipe: &Recipe, spill_folder: &Path, events: Events) -> Result<Self> {
         let (device, seed) = (recipe.compute.open(Precision::Fast, events)?, recipe.compute.seed.unwrap_or(0));
         let texts = Arc::new(Texts::read(model, &device, &recipe.data, &recipe.text, seed, events)?);
-        Ok(Self { model, device, texts })
+        let spill_folder = recipe.compute.spill_folder.as_deref().unwrap_or(spill_folder).into();
+        Ok(Self { model, device, texts, spill_folder })
     }
 
     pub fn tokens_hash(&self) -> String {
@@ -37,9 +40,9 @@ impl<'a> Workbench<'a> {
     }
 
     pub fn measure(&self, units: &[&Unit], formats: &[Format], events: Events) -> Result<Sensitivity> {
-        self.shrinking(events, |Self { model, device, texts }| {
-            let sample = Sample::new(model, device, &texts.calibration, None);
-            predict(model, device, &sample, Method::Calibrated, units, formats, events)
+        self.shrinking(events, |Self { model, device, texts, spill_folder }| {
+            let sample = &Sample::new(model, device, &texts.calibration, None);
+            predict(&Sweep { model, device, sample, units, method: Method::Calibrated, spill_folder, events }, formats)
         })
     }
 }

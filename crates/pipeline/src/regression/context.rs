@@ -13,6 +13,7 @@ use super::exam::hash;
 use super::sketch::Sketch;
 use crate::Events;
 use crate::forward::compare::{mean_kl, top1};
+use crate::forward::pass::run_stage;
 
 /// The first span, and the runs that the gate pairs.
 const STRETCH: usize = 128;
@@ -54,8 +55,7 @@ pub fn follow(model: &Model, device: &Device, tokens: &[u32], events: Events) ->
             states.lock().expect("no panic while locked").push(States { layer, at_ends });
             Ok(())
         };
-        Run { scan_observer: Some(&observer), ..Run::new(model, device, &resident) }.advance(stage, &mut stream)?;
-        model.inventory.checkpoint.release_pages();
+        run_stage(Run { scan_observer: Some(&observer), ..Run::new(model, device, &resident) }, stage, [&mut stream])?;
         events.advance(1);
     }
     Ok((states.into_inner().expect("no panic while locked"), stream))

@@ -8,23 +8,11 @@ use super::exam::Exam;
 use super::trace::parts;
 use crate::Events;
 use crate::forward::compare::{diverge, mean_kl};
-use crate::forward::pass::stream_capacity;
+use crate::forward::pass::{run_stage, stream_capacity};
 
 /// The multiplications to spend, and the bounds on the tokens that they buy.
 const WORK: usize = 3_000_000_000_000;
 const TOKENS: [usize; 2] = [256, 2048];
-
-fn advance<'a>(
-    model: &Model,
-    device: &Device,
-    stage: usize,
-    streams: impl IntoIterator<Item = &'a mut Stream>,
-) -> Result<()> {
-    let resident = Resident::default();
-    streams.into_iter().try_for_each(|stream| Run::new(model, device, &resident).advance(stage, stream))?;
-    model.inventory.checkpoint.release_pages();
-    Ok(())
-}
 
 fn differ(device: &Device, [first, second]: [&Stream; 2]) -> Result<bool> {
     let mut difference = device.copy(first.hidden())?;
@@ -34,21 +22,20 @@ fn differ(device: &Device, [first, second]: [&Stream; 2]) -> Result<bool> {
 
 /// The KL of each part on some sequences. The two models must be built alike.
 fn swap_each(models: [&Model; 2], device: &Device, mut clean: Stream, events: Events) -> Result<Vec<f64>> {
-    let ([source, candidate], parts) = (models, parts(models[0]));
+    let ([source, candidate], parts, resident) = (models, parts(models[0]), Resident::default());
     // A part that changes nothing has no stream of its own.
     let mut swapped = Vec::<Option<Stream>>::new();
     for part in &parts {
         let mut stream = clean.fork(device)?;
         for stage in part.clone() {
-            advance(candidate, device, stage, [&mut stream])?;
-            advance(source, device, stage, swapped.iter_mut().flatten().chain([&mut clean]))?;
+            run_stage(Run::new(candidate, device, &resident), stage, [&mut stream])?;
+            run_stage(Run::new(source, device, &resident), stage, swapped.iter_mut().flatten().chain([&mut clean]))?;
             events.advance(1);
         }
         // The last part also has the head's weights, which no hidden state shows.
         swapped.push((part.end == source.stages() || differ(device, [&stream, &clean])?).then_some(stream));
     }
-    let heads = Resident::default();
-    let run = |part: usize| Run::new(if part + 1 == parts.len() { candidate } else { source }, device, &heads);
+    let run = |part: usize| Run::new(if part + 1 == parts.len() { candidate } else { source }, device, &resident);
     let others = swapped.iter().enumerate().filter_map(|(part, stream)| Some((run(part), stream.as_ref()?)));
     let mut found = diverge((run(0), &clean), &others.collect::<Vec<_>>())?.into_iter();
     Ok(swapped.iter().map(|stream| stream.as_ref().and_then(|_| found.next()).map_or(0.0, |at| mean_kl(&at))).collect())

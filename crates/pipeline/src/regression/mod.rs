@@ -142,13 +142,15 @@ pub fn save_reference(source: Named, options: &Options, path: &Path, events: Eve
     let (model, device) = (source.model, &options.compute.open(Precision::Exact, events)?);
     let exam = Exam::set(model, &Tokenizer::open(&model.inventory.checkpoint.folder)?, options, events)?;
     require_memory(model, device, &exam, 1)?;
-    let mut predictions = Vec::new();
-    sampled::for_each_stream(model, device, &exam, options.batch, events, |run, stream| {
-        sampled::record(run, stream, &mut predictions)
+    let (predictions, profile, along) = shrinking(device, events, |device| {
+        let (mut predictions, mut along) = (Vec::new(), Vec::new());
+        sampled::for_each_stream(model, device, &exam, options.batch, events, |run, stream| {
+            sampled::record(run, stream, &mut predictions)
+        })?;
+        let (profile, stream) = Profile::take(source, device, &exam, "Examining the source", events)?;
+        sampled::record(Run::new(model, device, &Resident::default()), &stream, &mut along)?;
+        Ok((predictions, profile, along))
     })?;
-    let ((profile, stream), mut along) =
-        (Profile::take(source, device, &exam, "Examining the source", events)?, vec![]);
-    sampled::record(Run::new(model, device, &Resident::default()), &stream, &mut along)?;
     Reference { vocabulary: model.vocabulary(), exam, profile, predictions, along }.write(path)
 }
 
@@ -172,15 +174,17 @@ pub fn evaluate_with_reference(
     let (device, exam) = (&options.compute.open(Precision::Exact, events)?, &reference.exam);
     require_memory(model, device, exam, 1)?;
 
-    let mut positions = Vec::new();
-    sampled::for_each_stream(model, device, exam, options.batch, events, |run, stream| {
-        positions.extend(sampled::diverge(run, stream, &reference.predictions[positions.len()..])?);
-        Ok(())
+    let mut report = shrinking(device, events, |device| {
+        let mut positions = Vec::new();
+        sampled::for_each_stream(model, device, exam, options.batch, events, |run, stream| {
+            positions.extend(sampled::diverge(run, stream, &reference.predictions[positions.len()..])?);
+            Ok(())
+        })?;
+        let (after, stream) = Profile::take(candidate, device, exam, "Examining the candidate", events)?;
+        let along = sampled::diverge(Run::new(model, device, &Resident::default()), &stream, &reference.along)?;
+        let findings = Findings { exam, profiles: [&reference.profile, &after], positions, along, damage: None };
+        findings.report(model, &tokenizer, device, events)
     })?;
-    let (after, stream) = Profile::take(candidate, device, exam, "Examining the candidate", events)?;
-    let along = sampled::diverge(Run::new(model, device, &Resident::default()), &stream, &reference.along)?;
-    let findings = Findings { exam, profiles: [&reference.profile, &after], positions, along, damage: None };
-    let mut report = findings.report(model, &tokenizer, device, events)?;
     report.setup.from_reference = true;
     publish(report, outputs)
 }

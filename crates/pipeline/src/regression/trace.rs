@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::exam::Exam;
 use super::sketch::Sketch;
 use crate::Events;
-use crate::forward::pass::batches;
+use crate::forward::pass::{batches, run_stage};
 
 const TOKENS: usize = 2048;
 const NUMBERS_PER_TOKEN: usize = 16;
@@ -46,8 +46,7 @@ pub fn follow(model: &Model, device: &Device, exam: &Exam, events: Events) -> Re
         for stage in part {
             let resident = Resident::default();
             let run = Run { observer: Some(&observer), ..Run::new(model, device, &resident) };
-            streams.iter_mut().try_for_each(|stream| run.advance(stage, stream))?;
-            model.inventory.checkpoint.release_pages();
+            run_stage(run, stage, &mut streams)?;
             events.advance(1);
         }
         let mut trace = Trace { routes: routes.into_inner().expect("no panic while locked"), ..Trace::default() };

@@ -1,5 +1,7 @@
 //! How much each unit's rounding costs in KL, in each format.
 
+mod analyze;
+mod exact;
 mod predict;
 mod response;
 mod sample;
@@ -11,19 +13,17 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use latentq_checkpoint::read_json;
 use latentq_codec::Format;
-use latentq_compute::{Device, Precision};
-use latentq_model::{Inventory, Model, Role, Unit};
+use latentq_model::{Inventory, Role, Unit};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::analyze::{Analysis, analyze};
 pub(crate) use self::predict::predict;
 pub use self::response::Response;
 pub(crate) use self::sample::Sample;
-use self::sweep::{Sweep, Trial};
-use crate::forward::pass::shrinking;
-use crate::forward::text::Texts;
+pub(crate) use self::sweep::Sweep;
+use crate::Method;
 use crate::solver::{UnitFormat, is_recast};
-use crate::{CalibrationOptions, DeviceOptions, Events, Method};
 
 /// The result of `analyze`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -134,68 +134,4 @@ impl Sensitivity {
         );
         Ok(found)
     }
-}
-
-/// What `analyze` can be told.
-#[derive(clap::Args, Clone, Debug, Default)]
-pub struct Analysis {
-    /// Swap each unit in each format and rerun, instead of predicting
-    #[arg(long)]
-    pub exact: bool,
-    /// Only this format; repeatable [default: all]
-    #[arg(long = "format", value_name = "FORMAT")]
-    pub formats: Vec<Format>,
-    /// Tokens of the calibration text to take KL on [default: to suit the device and the model]
-    #[arg(long, value_name = "TOKENS")]
-    pub sample: Option<usize>,
-    /// What to calibrate on.
-    #[command(flatten)]
-    pub data: CalibrationOptions,
-    /// Where to compute.
-    #[command(flatten)]
-    pub compute: DeviceOptions,
-}
-
-/// Measures every unit of a model.
-pub fn analyze(model: &Model, options: &Analysis, events: Events) -> Result<Sensitivity> {
-    let device = options.compute.open(Precision::Fast, events)?;
-    let texts = Texts::read(model, &device, &options.data, &[], options.compute.seed.unwrap_or(0), events)?;
-    let (sample, method) =
-        (Sample::new(model, &device, &texts.calibration, options.sample), options.data.method.unwrap_or_default());
-    let formats: Vec<_> =
-        Format::every().filter(|format| options.formats.is_empty() || options.formats.contains(format)).collect();
-    let units: Vec<_> = model.inventory.units.iter().filter(|unit| fitting(unit, &formats).next().is_some()).collect();
-    let measure = if options.exact { swap_and_rerun } else { predict };
-    let found = shrinking(&device, events, |device| measure(model, device, &sample, method, &units, &formats, events))?;
-    Ok(Sensitivity { source_fingerprint: model.inventory.checkpoint.fingerprint(), ..found })
-}
-
-fn swap_and_rerun(
-    model: &Model,
-    device: &Device,
-    sample: &Sample,
-    method: Method,
-    units: &[&Unit],
-    formats: &[Format],
-    events: Events,
-) -> Result<Sensitivity> {
-    let mut trials: Vec<Trial> =
-        units.iter().flat_map(|&unit| fitting(unit, formats).map(move |format| vec![(unit, format)])).collect();
-    let in_first_format = |trial: &Trial| {
-        trial[0].0.role == model.inventory.bulk_role() && fitting(trial[0].0, formats).next() == Some(trial[0].1)
-    };
-    trials.push(trials.iter().filter(|trial| in_first_format(trial)).flatten().copied().collect());
-    let sweep = Sweep { model, device, sample, watched: units, calibrates: method == Method::Calibrated, events };
-    let mut kls = sweep.run(
-        &trials,
-        &mut |stage, unit, format| stage.solver(unit).and_then(|solver| solver.swaps(solver.experts(), format)),
-        &mut |_| Ok(()),
-    )?;
-    let whole = kls.pop().unwrap_or_default();
-    let parts: Vec<_> =
-        trials.iter().zip(&kls).filter(|(trial, _)| in_first_format(trial)).map(|(_, kl)| *kl).collect();
-    let mut kls = kls.into_iter();
-    let costs =
-        units.iter().map(|unit| UnitCosts::new(&model.inventory, unit, fitting(unit, formats).zip(&mut kls))).collect();
-    Ok(Sensitivity { exact: true, ..Sensitivity::new(method, sample, Response::fit(&parts, whole), costs) })
 }

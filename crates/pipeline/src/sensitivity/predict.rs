@@ -8,16 +8,14 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use latentq_codec::{Format, Scalar};
-use latentq_compute::Device;
-use latentq_model::{Id, Linear, Model, Role, Unit};
+use latentq_model::{Id, Linear, Role, Unit};
 
-use super::sample::Sample;
 use super::stand_ins::{PROBE_FORMAT, StandIns};
 use super::sweep::{Stage, Swaps, Sweep, Trial};
 use super::{Response, Sensitivity, UnitCosts, fitting};
+use crate::Method;
 use crate::solver::Solver;
 use crate::solver::nearest::relative_error;
-use crate::{Events, Method};
 
 /// The error of each format on some of the unit's rows, over that of the probe's format.
 fn format_ratios(unit: &Unit, formats: &[Format], model: Scalar) -> Result<Vec<(Format, f64)>> {
@@ -74,15 +72,8 @@ fn last_share(stage: &Stage, swaps: &Swaps) -> Result<f64> {
     Ok(last / (first + last).max(f64::MIN_POSITIVE))
 }
 
-pub fn predict(
-    model: &Model,
-    device: &Device,
-    sample: &Sample,
-    method: Method,
-    units: &[&Unit],
-    formats: &[Format],
-    events: Events,
-) -> Result<Sensitivity> {
+pub fn predict(sweep: &Sweep, formats: &[Format]) -> Result<Sensitivity> {
+    let Sweep { model, sample, units, method, .. } = *sweep;
     let scalar = model.inventory.scalar();
     // Routed experts get their stage's stream to themselves: a router's flips would drown them out.
     let probed = |stage: &[&'_ Unit], unit: &Unit| {
@@ -144,7 +135,6 @@ pub fn predict(
         }
         Ok(())
     };
-    let sweep = Sweep { model, device, sample, watched: units, calibrates: method == Method::Calibrated, events };
     let kls = sweep.run(&trials, &mut round, &mut visit)?;
 
     let singles = || trials.iter().zip(&kls).skip(1);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::path::Path;
 
 use anyhow::Result;
 use latentq_codec::Format;
@@ -9,7 +10,6 @@ use latentq_compute::{Device, Reduction};
 use latentq_model::{Id, Linear, Model, Resident, Run, Stream, Unit};
 
 use super::sample::Sample;
-use crate::Events;
 use crate::forward::calibrate::{Calibration, Evidence, Findings, Spilling};
 use crate::forward::compare::{diverge, mean_kl};
 use crate::forward::footprint;
@@ -17,6 +17,7 @@ use crate::forward::pass::{end_stage, stream_capacity};
 use crate::forward::streams::Shelf;
 use crate::host::memory;
 use crate::solver::Solver;
+use crate::{Events, Method};
 
 const RESIDENT_STAND_INS: usize = 2;
 /// Shelved streams that are compared with one reading of the clean logits.
@@ -74,18 +75,19 @@ pub struct Sweep<'a> {
     pub model: &'a Model,
     pub device: &'a Device,
     pub sample: &'a Sample,
-    /// The units that may be solved.
-    pub watched: &'a [&'a Unit],
-    /// Whether solvers get evidence from the sample's training windows.
-    pub calibrates: bool,
+    /// The units to measure.
+    pub units: &'a [&'a Unit],
+    /// A calibrated solver gets its evidence from the sample's training windows.
+    pub method: Method,
+    pub spill_folder: &'a Path,
     pub events: Events<'a>,
 }
 
 impl Sweep<'_> {
     /// The host memory that a stage takes, apart from the streams.
     fn footprint(&self) -> u64 {
-        let Self { model, device, sample, watched, .. } = *self;
-        footprint::calibration(model, device, sample.training_length, watched) + footprint::stand_ins(device, watched)
+        let Self { model, device, sample, units, .. } = *self;
+        footprint::calibration(model, device, sample.training_length, units) + footprint::stand_ins(device, units)
     }
 
     /// The KL of each trial. `round` gives a unit's stand-in, and `visit` sees each stage once.
@@ -109,20 +111,21 @@ impl Sweep<'_> {
     ) -> Result<Vec<f64>> {
         let (model, device, sample) = (self.model, self.device, self.sample);
         let (training, length) = (&sample.training, sample.training_length);
-        let spilling = Spilling::choose(model, device, training.len(), self.watched, self.footprint());
-        let mut calibration = self.calibrates.then(|| Calibration::new(model, device, training, length, spilling));
+        let spilling = Spilling::choose(model, device, training.len(), self.units, self.footprint(), self.spill_folder);
+        let mut calibration =
+            (self.method == Method::Calibrated).then(|| Calibration::new(model, device, training, length, spilling));
         let mut clean = Stream::new(&sample.probes, sample.length);
         // Each trial's stream, once it has parted from the clean one, and the swaps that the head needs.
         let mut perturbed: Vec<Option<(Stream, Swaps)>> = trials.iter().map(|_| None).collect();
         // The trials grow in number with the depth, so on a CPU their streams may take only a small share of the memory.
         let (waiting, needed) = ((trials.len() * sample.probes.len() * model.width()) as u64 * 4, self.footprint());
         let shelves = !device.is_gpu() && waiting > memory::spare_after(needed).min((memory::in_use() + needed) / 6);
-        let mut shelf = Shelf::new(model.width(), shelves)?;
+        let mut shelf = Shelf::new(model.width(), shelves.then_some(self.spill_folder))?;
         for index in 0..model.stages() {
             let resident = Resident::default();
             let (run, before) = (Run::new(model, device, &resident), clean.fork(device)?);
             run.advance(index, &mut clean)?;
-            let watched: Vec<_> = self.watched.iter().copied().filter(|unit| unit.stage == index).collect();
+            let watched: Vec<_> = self.units.iter().copied().filter(|unit| unit.stage == index).collect();
             let findings =
                 calibration.as_mut().map(|text| text.advance(run, index, &watched)).transpose()?.unwrap_or_default();
             let (stage, mut rounded) =
