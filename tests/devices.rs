@@ -3,7 +3,7 @@
 #[path = "cli/support.rs"]
 mod support;
 
-use latentq::{Cache, Decoder, Device, DeviceChoice, Model, Precision};
+use latentq::{Cache, Decoder, Device, DeviceChoice, Events, Model, Precision, logits};
 use libtest_mimic::{Arguments, Trial};
 use support::{QUICK, Scratch, distance, fixture, fixtures, number, read_tensors};
 
@@ -110,13 +110,33 @@ fn caches_change_nothing(name: &str, device: &str) {
     }
 }
 
+/// With room for the experts as they are stored, and with room for only some of them.
+fn little_memory_changes_nothing(name: &str, device: &str) {
+    let scratch = Scratch::with(name);
+    scratch.json("quantize model -o packed --uniform --format int4 --method nearest");
+    let (device, tokens) = (
+        Device::open(device.parse().unwrap(), Precision::Exact).unwrap(),
+        Vec::from_iter((0..700).map(|at| at * 7 % 200)),
+    );
+    for model in ["model", "packed"].map(|folder| Model::open(&scratch.path(folder)).unwrap()) {
+        let bulk = model.inventory.units.iter().find(|unit| unit.role == model.inventory.bulk_role()).unwrap();
+        let run = |memory: u64| logits(&model, &device.limited(memory), &tokens, Events::SILENT).unwrap();
+        let expected = run(u64::MAX);
+        for bytes_per_weight in [1, 6] {
+            let worst = distance(&run(bytes_per_weight * bulk.size() as u64), &expected, model.vocabulary());
+            assert!(worst < 1e-4, "{worst} off, with {bytes_per_weight} bytes for each weight");
+        }
+    }
+}
+
 fn main() {
     let (has_gpu, mut trials) = (Device::open(DeviceChoice::Cuda(0), Precision::Exact).is_ok(), Vec::new());
-    let checks: [(&str, Check); 4] = [
+    let checks: [(&str, Check); 5] = [
         ("logits_match_the_reference", logits_match_the_reference),
         ("calibration_beats_nearest", calibration_beats_nearest),
         ("a_budget_is_met", a_budget_is_met),
         ("caches_change_nothing", caches_change_nothing),
+        ("little_memory_changes_nothing", little_memory_changes_nothing),
     ];
     for (device, present) in [("cpu", true), ("cuda", has_gpu)] {
         for (name, (check_name, check)) in

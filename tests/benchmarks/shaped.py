@@ -1,6 +1,7 @@
 """Writes checkpoints with the shapes of released models, for timing and memory alone.
 
 Usage: shaped.py {qwen3.5,kimi-k3,nemotron-super} OUT LAYERS [--experts N]     random weights
+       shaped.py kimi-k3-mxfp4 OUT LAYERS [--experts N]                         the same, with experts as released
        shaped.py kimi-k3-inventory OUT                                          all of Kimi K3, as sparse files
 """
 
@@ -130,7 +131,12 @@ def nemotron_super(layers: int, experts: int) -> tuple[dict, list[list[Spec]]]:
 def random_bytes(name: str, dtype: str, shape: list[int]) -> Iterator[memoryview]:
     import torch
 
-    values = torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if dtype == "U8":
+        low, high = (119, 121) if name.endswith("scale") else (0, 256)
+        yield torch.randint(low, high, shape, dtype=torch.uint8, device=device).cpu().numpy().data
+        return
+    values = torch.randn(shape, device=device)
     # Large embeddings keep tokens distinct through the layers, so that routing spreads.
     values = values if "embed" in name else 1 + 0.02 * values if "norm" in name else 0.02 * values
     yield values.to(torch.bfloat16 if dtype == "BF16" else torch.float32).view(torch.uint8).cpu().numpy().data
@@ -182,9 +188,9 @@ def qwen(out: Path, layers: int, experts: int) -> None:
 def make(kind: str, out: Path, layers: int = 1, experts: int | None = None) -> None:
     if kind == "qwen3.5":
         qwen(out, layers, experts or 256)
-    elif kind == "kimi-k3":
+    elif kind in ("kimi-k3", "kimi-k3-mxfp4"):
         config = k3_config(layers, experts or 64, 4096, 0)
-        write(out, config, k3_shards(config, "", packed=False), random_bytes)
+        write(out, config, k3_shards(config, "", packed=kind != "kimi-k3"), random_bytes)
     elif kind == "nemotron-super":
         write(out, *nemotron_super(layers, experts or 512), random_bytes)
     else:
@@ -195,7 +201,7 @@ def make(kind: str, out: Path, layers: int = 1, experts: int | None = None) -> N
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("kind", choices=["qwen3.5", "kimi-k3", "nemotron-super", "kimi-k3-inventory"])
+    parser.add_argument("kind", choices=["qwen3.5", "kimi-k3", "kimi-k3-mxfp4", "nemotron-super", "kimi-k3-inventory"])
     parser.add_argument("out", type=Path)
     parser.add_argument("layers", type=int, nargs="?", default=1)
     parser.add_argument("--experts", type=int)

@@ -10,6 +10,7 @@ mod gate;
 mod gguf;
 mod gguf_quantize;
 mod hostile;
+mod hub;
 mod quantize;
 mod recipes;
 mod report;

@@ -27,6 +27,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::cache::RepositoryCache;
 use crate::model_id::ModelId;
 pub use crate::outline::Outline;
 use crate::settings::Settings;
@@ -56,9 +57,21 @@ pub fn resolve(model: &str, on_progress: &(dyn Fn(Download) + Sync)) -> Result<P
 /// The same for a reader of headers. Of a model that the cache lacks, only configs and headers are downloaded.
 pub fn outline(model: &str) -> Result<Outline> {
     match remote(model)? {
-        Some((id, settings)) => outline::fetch(&id, &settings),
+        Some((id, settings)) => outline::fetch(&id, &settings, selection::configs),
         None => Ok(Outline::Whole(model.into())),
     }
+}
+
+/// The side files and the headers of a model that [`resolve`] would have to download, and nothing for any other.
+pub fn preview(model: &str) -> Result<Option<Outline>> {
+    let is_lacking = |(id, settings): &(ModelId, Settings)| {
+        let cache = RepositoryCache::new(&settings.cache, id);
+        snapshot::cached(&cache, &cache.commit_of(&id.revision)).is_err()
+    };
+    remote(model)?
+        .filter(is_lacking)
+        .map(|(id, settings)| outline::fetch(&id, &settings, selection::side_files))
+        .transpose()
 }
 
 fn remote(model: &str) -> Result<Option<(ModelId, Settings)>> {

@@ -35,7 +35,8 @@ impl Outline {
     }
 }
 
-pub(crate) fn fetch(id: &ModelId, settings: &Settings) -> Result<Outline> {
+/// `whole` picks the files that are copied in full.
+pub(crate) fn fetch(id: &ModelId, settings: &Settings, whole: fn(&[String]) -> Vec<String>) -> Result<Outline> {
     let cache = RepositoryCache::new(&settings.cache, id);
     snapshot::online_or_cached(id, settings, Outline::Whole, |client, listing| {
         if let Ok(whole) = snapshot::cached(&cache, &listing.commit) {
@@ -43,7 +44,7 @@ pub(crate) fn fetch(id: &ModelId, settings: &Settings) -> Result<Outline> {
         }
         let folder = tempfile::tempdir().context("cannot make a temporary folder; set TMPDIR")?;
         let add = |name: &String| copy_start(client, &client.describe(&listing.commit, name)?, folder.path());
-        snapshot::for_each_file(&selection::configs(&listing.files), String::as_str, add)?;
+        snapshot::for_each_file(&whole(&listing.files), String::as_str, add)?;
         snapshot::for_each_file(&selection::weights(&listing.files, folder.path())?, String::as_str, add)?;
         Ok(Outline::Hollow(folder))
     })

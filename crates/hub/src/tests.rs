@@ -50,7 +50,7 @@ impl Scene {
     }
 
     fn outline(&self, variables: &[(&str, &str)]) -> Result<Outline> {
-        outline::fetch(&ModelId::parse("owner/model")?, &self.settings(variables)?)
+        outline::fetch(&ModelId::parse("owner/model")?, &self.settings(variables)?, crate::selection::configs)
     }
 
     fn repository(&self) -> PathBuf {

@@ -16,7 +16,10 @@
 
 pub use latentq_codec::Format;
 pub use latentq_compute::{Device, DeviceChoice, Precision};
-pub use latentq_model::{Cache, Model};
+pub use latentq_export::{Engine, Status, Verdict};
+pub use latentq_hub as hub;
+pub use latentq_model::{Cache, Model, Role};
 pub use latentq_pipeline::*;
+pub use latentq_report as report;
 pub use latentq_runtime::{Completion, Decoder, Finish, Prompt, Runtime, Sampling, Settings, Stats, Workload};
 pub use latentq_text::Tokenizer;

@@ -176,6 +176,11 @@ impl Recipe {
         self.size.is_some() || self.bits.is_some() || self.max_kl.is_some()
     }
 
+    /// Whether it is a dry run that has nothing to measure, and so needs no weights.
+    pub fn reads_only_headers(&self) -> bool {
+        self.dry_run && !self.is_calibrated() && self.sensitivity.is_none()
+    }
+
     pub(crate) fn is_calibrated(&self) -> bool {
         self.data.method != Some(Method::Nearest)
     }

@@ -51,7 +51,17 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
     division.place(&mut recipe);
     recipe.compute.apply()?;
     regression::check_outputs(&arguments.report)?;
-    let (source, events) = (console.locate(&arguments.model)?, Events(&|event| console.hear(event)));
+    let events = Events(&|event| console.hear(event));
+    // A download may take hours, so the headers go first. Whatever stops them, the download will say.
+    let preview = latentq_hub::preview(&arguments.model).ok().flatten();
+    if let Some(headers) = &preview {
+        let refused = || format!("the weights of {} were not downloaded", arguments.model);
+        check_request(headers.path(), &target, &recipe).with_context(refused)?;
+    }
+    let source = match &preview {
+        Some(headers) if recipe.reads_only_headers() => headers.path().into(),
+        _ => console.locate(&arguments.model)?,
+    };
     if division.submits() {
         return check_request(&source, &target, &recipe).and_then(|()| division.submit(&recipe));
     }
@@ -129,7 +139,8 @@ fn summary(outcome: &Outcome, recipe: &Recipe) -> Result<String> {
     );
     match (outcome.score, outcome.predicted_kl.map(kl)) {
         (Some(score), predicted) => {
-            let predicted = predicted.map(|predicted| format!(" (predicted {predicted})")).unwrap_or_default();
+            let predicted =
+                predicted.map(|predicted| format!(" (predicted {predicted}, on calibration text)")).unwrap_or_default();
             writeln!(text, "KL              {} on {} held-out tokens{predicted}", kl(score.kl), score.tokens)?;
             writeln!(text, "Top-1           {:.1}% agreement", 100.0 * score.top1)?;
             writeln!(text, "Perplexity      {:.3}, from {:.3}", score.perplexity, score.source_perplexity)?;

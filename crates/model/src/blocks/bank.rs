@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
+use latentq_checkpoint::Matrix;
 use latentq_compute::{Activation, Device, Dispatch, Function, InputRows, Product, Routing, Tensor, View};
 
 use crate::run::Projection;
@@ -68,27 +69,46 @@ impl Bank {
         self.output.outputs()
     }
 
-    /// One side's weights for a run of experts. They stay resident only if the whole bank would fit.
-    fn projection(&self, run: &Run, linear: &Linear, experts: Range<usize>) -> Result<Arc<Projection>> {
-        let basis = self.basis.as_ref().filter(|_| linear.id == self.input.id);
+    /// Whether its experts are too many to be decoded all at once, so that a pass reads them as they are stored.
+    pub fn goes_by_runs(&self, device: &Device) -> bool {
+        self.input.count > 1 && (self.expanded_size() * size_of::<f32>()) as u64 > device.working_memory() / 2
+    }
+
+    /// Its weights, with any that a basis gives.
+    fn expanded_size(&self) -> usize {
+        self.output.size() * (self.activation.branches() + 1)
+    }
+
+    /// Whether a GPU has room for it as it is stored, which saves sending it again for each batch.
+    fn fits_as_stored(&self, device: &Device) -> bool {
+        let each: u64 =
+            [&self.input, &self.output].into_iter().flat_map(|side| side.parts_of(0..1)).map(Matrix::bytes).sum();
+        device.is_gpu() && each * self.input.count as u64 <= device.working_memory() / 4
+    }
+
+    /// One side's weights for a run of experts.
+    fn projection(&self, run: &Run, own: &Linear, experts: Range<usize>) -> Result<Arc<Projection>> {
+        let basis = self.basis.as_ref().filter(|_| own.id == self.input.id);
         let basis = basis.map(|basis| Basis { matrices: run.resolve(&basis.matrices).clone(), ..basis.clone() });
-        let (linear, device) = (run.resolve(linear), run.device);
-        let load = || {
-            let Some(basis) = &basis else { return run.projection(linear, experts.clone()) };
-            let list: Vec<_> = experts.clone().collect();
-            let whole = basis.expand(device, linear.load(device, &list)?.view(), &list)?;
-            Projection::new(device.prepare(whole)?, linear, experts.clone())
+        let (linear, device) = (run.resolve(own), run.device);
+        let by_runs = !self.stays_packed(run) && self.goes_by_runs(device);
+        let load = || match &basis {
+            Some(basis) => {
+                let list: Vec<_> = experts.clone().collect();
+                let whole = basis.expand(device, linear.load(device, &list)?.view(), &list)?;
+                Projection::new(device.prepare(whole)?, linear, experts.clone())
+            }
+            None if by_runs => Projection::new(linear.hold(device, experts.clone())?, linear, experts.clone()),
+            None => run.projection(linear, experts.clone()),
         };
-        if self.input.count > 1 && self.decoded_size(run) * size_of::<f32>() > device.working_memory() as usize / 2 {
+        if by_runs && (basis.is_some() || linear.id != own.id || !self.fits_as_stored(device)) {
             return load().map(Arc::new);
         }
         run.keep((linear.id, [experts.start as u64, basis.as_ref().map_or(0, |basis| basis.matrices.id.0)]), load)
     }
 
-    /// The weights that running all of it would decode.
-    fn decoded_size(&self, run: &Run) -> usize {
-        let stays_packed = run.resident.keeps_packed && self.basis.is_none();
-        if stays_packed { 0 } else { self.output.size() * (self.activation.branches() + 1) }
+    fn stays_packed(&self, run: &Run) -> bool {
+        run.resident.keeps_packed && self.basis.is_none()
     }
 
     fn apply(&self, run: &Run, x: View, experts: Range<usize>, dispatch: Option<&Dispatch>) -> Result<Tensor> {
@@ -110,7 +130,8 @@ impl Bank {
     pub(crate) fn forward_routed(&self, run: &Run, x: View, routing: &Routing) -> Result<Tensor> {
         run.observe(&self.input, x, Some(routing))?;
         let (device, count) = (run.device, self.input.count);
-        let at_once = (device.working_memory() as usize / 64 / (self.decoded_size(run) / count).max(1)).max(1);
+        let fitting = device.working_memory() as usize / 64 / (self.expanded_size() / count);
+        let at_once = if self.stays_packed(run) { count } else { fitting.max(1) };
         let mut total: Option<Tensor> = None;
         for experts in (0..count).step_by(at_once).map(|start| start..count.min(start + at_once)) {
             let Some(dispatch) = device.dispatch(routing, experts.clone())? else { continue };

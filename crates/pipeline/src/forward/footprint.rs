@@ -17,9 +17,9 @@ fn stages(model: &Model) -> impl Iterator<Item = &[Unit]> {
     model.inventory.units.chunk_by(|a, b| a.stage == b.stage).filter(|stage| stage[0].layer.is_some())
 }
 
-/// Whether the forward pass loads a unit's experts again for each batch, since they do not fit together.
+/// Whether the forward pass takes a unit's experts a run at a time, since they do not fit together.
 pub fn goes_by_runs(unit: &Unit, device: &Device) -> bool {
-    experts(unit) > 1 && unit.size() as u64 * F32 > device.working_memory() / 2
+    matches!(&unit.body, Body::Bank(bank) if bank.goes_by_runs(device))
 }
 
 /// One stage's weights and one batch in flight.

@@ -49,13 +49,17 @@ impl<'a> Planner<'a> {
         if let (Some(limit), Some(least)) = (size_limit, planner.least_bytes()?)
             && least > limit
         {
-            let (bits, remedy) = (
-                least as f64 * 8.0 / parameters(),
-                if recipe.edge_layers == Some(0) { "" } else { ", or pass --edge-layers 0" },
-            );
+            let without_edges = Self { policy: planner.policy.without_edges(), size_limit }.least_bytes()?;
+            let lower = without_edges
+                .filter(|&bytes| bytes < least)
+                .map(|bytes| format!(", or pass --edge-layers 0, for {bytes}"));
+            let target = recipe.target.map(|target| format!(" that {target} loads"));
             bail!(
-                "{limit} bytes is too few: the least is {least} bytes ({}, {bits:.3} bits a parameter); raise the budget{remedy}",
-                Bytes(least)
+                "{limit} bytes is too few: the least{} is {least} bytes ({}, {:.3} bits a parameter); raise the budget{}",
+                target.unwrap_or_default(),
+                Bytes(least),
+                least as f64 * 8.0 / parameters(),
+                lower.unwrap_or_default()
             );
         }
         Ok(planner)

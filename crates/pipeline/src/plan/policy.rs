@@ -56,6 +56,10 @@ impl<'a> Policy<'a> {
         Ok(Self { destination, inventory, recipe, rules, overrides, inner_layers, bulk_role })
     }
 
+    pub fn without_edges(self) -> Self {
+        Self { inner_layers: 0..usize::MAX, ..self }
+    }
+
     pub fn is_bulk(&self, unit: &Unit) -> bool {
         unit.role == self.bulk_role
     }

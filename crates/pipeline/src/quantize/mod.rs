@@ -209,6 +209,9 @@ impl<'a> Request<'a> {
         // Whatever the remedy, it is another job.
         let mut plan = planner.plan(sensitivity.as_ref(), attempt.aim).inspect_err(|_| work.staging.keep(false))?;
         require(&plan)?;
+        if plan.formats.iter().all(Option::is_none) {
+            events.note("The source is already quantized, so this only copies it; --size or --bits lowers the rest");
+        }
 
         let carry_out = |plan: &Plan, action: &dyn Fn(Production) -> Result<Outcome>| {
             let with =

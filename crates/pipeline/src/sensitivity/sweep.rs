@@ -9,11 +9,11 @@ use latentq_codec::Format;
 use latentq_compute::{Device, Reduction};
 use latentq_model::{Id, Linear, Model, Resident, Run, Stream, Unit};
 
-use super::sample::Sample;
+use super::sample::{Sample, wave_capacity};
 use crate::forward::calibrate::{Calibration, Evidence, Findings, Spilling};
 use crate::forward::compare::{diverge, mean_kl};
 use crate::forward::footprint;
-use crate::forward::pass::{end_stage, stream_capacity};
+use crate::forward::pass::end_stage;
 use crate::forward::streams::Shelf;
 use crate::host::memory;
 use crate::solver::Solver;
@@ -93,7 +93,7 @@ impl Sweep<'_> {
     /// The KL of each trial. `round` gives a unit's stand-in, and `visit` sees each stage once.
     pub fn run(&self, trials: &[Trial], round: Round, visit: &mut dyn FnMut(&Stage) -> Result<()>) -> Result<Vec<f64>> {
         memory::require(self.footprint(), "measuring this model's sensitivity, which --uniform skips,")?;
-        let waves = trials.chunks((stream_capacity(self.model, self.device) / self.sample.probes.len()).max(8));
+        let waves = trials.chunks((wave_capacity(self.model, self.device) / self.sample.probes.len()).max(8));
         let stages_of = |trial: &Trial| trial.first().map_or(0, |(unit, _)| self.model.stages() - unit.stage);
         self.events.start("Measuring sensitivity", trials.iter().map(stages_of).sum());
         let mut kls = Vec::new();
