@@ -45,9 +45,6 @@ pub struct DeviceOptions {
     /// The GPU memory to size batches for [default: what is free]
     #[arg(long, value_name = "BYTES")]
     pub gpu_memory: Option<Bytes>,
-    /// Where activations go that do not fit in memory [default: beside the output, or the temporary folder]
-    #[arg(long, value_name = "DIR")]
-    pub spill_folder: Option<PathBuf>,
 }
 
 /// Batches decide the last bits of sums, so they must not follow every small change in a GPU's free memory.
@@ -90,6 +87,7 @@ impl DeviceOptions {
 
 /// What to calibrate on.
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Calibration")]
 pub struct CalibrationOptions {
     /// How to round [default: calibrated]
@@ -105,4 +103,7 @@ pub struct CalibrationOptions {
     /// Tokens in each window [default: 2048 on a GPU, 512 on a CPU]
     #[arg(long, value_name = "N")]
     pub length: Option<usize>,
+    /// Where activations go that do not fit in memory [default: beside the output, or the temporary folder]
+    #[arg(long, value_name = "DIR")]
+    pub spill_folder: Option<PathBuf>,
 }

@@ -121,7 +121,7 @@ impl Recipe {
         let calibration =
             recipe.data.calibration.iter_mut().filter(|file| file.as_os_str() != crate::forward::text::SELF);
         let files = calibration.chain(&mut recipe.text).chain(&mut recipe.sensitivity);
-        for file in files.chain(&mut recipe.compute.spill_folder) {
+        for file in files.chain(&mut recipe.data.spill_folder) {
             *file = path.with_file_name("").join(&*file);
         }
         Ok(recipe)
@@ -166,6 +166,7 @@ impl Recipe {
         for file in recipe.data.calibration.iter_mut().chain(&mut recipe.text).chain(&mut recipe.sensitivity) {
             *file = file.file_name().unwrap_or_default().into();
         }
+        recipe.data.spill_folder = None;
         let DeviceOptions { seed, precision, .. } = self.compute;
         recipe.compute = DeviceOptions { seed, precision, ..DeviceOptions::default() };
         recipe.entries().into_iter().filter(|(_, value)| is_set(value)).collect()

@@ -2,11 +2,10 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use latentq_export::{Status, Verdict};
 use latentq_pipeline::conversion::{ConversionOptions, convert};
 use latentq_pipeline::{Bytes, DeviceOptions, Events, MemoryOption};
 
-use super::Printout;
+use super::{Printout, engine_lines};
 use crate::console::Console;
 
 /// Change a checkpoint's layout and keep its values
@@ -25,21 +24,6 @@ pub struct Arguments {
     threads: Option<u16>,
     #[command(flatten)]
     host: MemoryOption,
-}
-
-/// A line for each engine: the command that serves a checkpoint, or the first reason why there is none.
-pub fn engine_lines<'a>(verdicts: impl IntoIterator<Item = &'a Verdict>) -> String {
-    let line = |verdict: &Verdict| {
-        let outcome = match (verdict.status, &verdict.command) {
-            (_, Some(command)) => format!("loads it: {command}"),
-            (Status::Misreads, _) => format!("WOULD MISREAD IT: {}", verdict.problems[0]),
-            _ => format!("refuses it: {}", verdict.problems[0]),
-        };
-        let warnings = verdict.warnings.iter().filter(|_| verdict.status == Status::Loads);
-        let warnings: String = warnings.map(|warning| format!("{:16}but {warning}\n", "")).collect();
-        format!("{:16}{outcome}\n{warnings}", verdict.engine.to_string())
-    };
-    verdicts.into_iter().map(line).collect()
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {

@@ -4,10 +4,10 @@ use anyhow::Result;
 use latentq_model::Model;
 use latentq_pipeline::regression::{Named, Options, check_outputs, evaluate, evaluate_with_reference, save_reference};
 use latentq_pipeline::{Bytes, Events};
-use latentq_report::{Table, summary};
+use latentq_report::summary;
 use serde_json::json;
 
-use super::{Printout, table};
+use super::{Printout, tables};
 use crate::console::Console;
 
 /// Report how a candidate differs from its source
@@ -29,11 +29,6 @@ pub struct Arguments {
     save_reference: Option<PathBuf>,
     #[command(flatten)]
     options: Options,
-}
-
-/// Tables with a blank line after each.
-pub(super) fn tables(tables: Vec<Table>) -> String {
-    tables.into_iter().map(|part| table(part.headings, part.rows) + "\n\n").collect()
 }
 
 pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {

@@ -6,8 +6,7 @@ use anyhow::{Context, Result, ensure};
 use latentq_pipeline::{MemoryOption, write_atomically};
 use latentq_report::{Policy, Regression, Report, gate};
 
-use super::Printout;
-use super::eval::tables;
+use super::{Printout, tables};
 use crate::console::Console;
 
 /// Pass or fail a report, by limits and against a baseline

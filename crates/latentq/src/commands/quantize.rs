@@ -10,8 +10,7 @@ use latentq_pipeline::regression::{self, Named};
 use latentq_pipeline::{Bytes, DeviceOptions, Events, Outcome, Recipe, Step, Subject, check_request, quantize_step};
 
 use self::division::Division;
-use super::convert::engine_lines;
-use super::{Printout, kl, ranges, table};
+use super::{Printout, engine_lines, kl, ranges, table};
 use crate::console::Console;
 
 /// Calibrate, measure sensitivity, plan, round, write, validate and score

@@ -1,11 +1,10 @@
 use std::num::NonZeroU16;
 
 use anyhow::Result;
-use latentq_export::Engine;
+use latentq_export::{Engine, Status};
 use latentq_pipeline::{DeviceOptions, Events, validate, validate_for};
 
-use super::Printout;
-use super::convert::engine_lines;
+use super::{Printout, engine_lines};
 use crate::console::Console;
 
 /// Problems past this many are only counted; the JSON has them all.
@@ -37,7 +36,15 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         }
         None => validate(&folder, &arguments.compute, events)?,
     };
-    let verdict = if found.ok { "is valid".into() } else { format!("is not valid: {} problems", found.problems.len()) };
+    let (count, engine) = (found.problems.len(), found.engine.as_ref().map(|verdict| (verdict.engine, verdict.status)));
+    let verdict = match engine {
+        _ if found.ok => "is valid".into(),
+        Some((engine, Status::Misreads)) => {
+            format!("is not valid for {engine}, which WOULD MISREAD IT: {count} problems")
+        }
+        Some((engine, Status::Refuses)) => format!("is not valid for {engine}, which refuses it: {count} problems"),
+        _ => format!("is not valid: {count} problems"),
+    };
     let problems: String = found.problems.iter().take(SHOWN).map(|problem| format!("- {problem}\n")).collect();
     let text = format!("{problems}{} {verdict} (checked: {})\n", arguments.folder, found.checked.join(", "));
     let text = text + &engine_lines(found.engine.as_slice().iter().filter(|_| found.ok));

@@ -26,7 +26,7 @@ impl<'a> Workbench<'a> {
     pub fn open(model: &'a Model, recipe: &Recipe, spill_folder: &Path, events: Events) -> Result<Self> {
         let (device, seed) = (recipe.compute.open(Precision::Fast, events)?, recipe.compute.seed.unwrap_or(0));
         let texts = Arc::new(Texts::read(model, &device, &recipe.data, &recipe.text, seed, events)?);
-        let spill_folder = recipe.compute.spill_folder.as_deref().unwrap_or(spill_folder).into();
+        let spill_folder = recipe.data.spill_folder.as_deref().unwrap_or(spill_folder).into();
         Ok(Self { model, device, texts, spill_folder })
     }
 

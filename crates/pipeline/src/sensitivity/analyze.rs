@@ -37,7 +37,7 @@ pub fn analyze(model: &Model, options: &Analysis, events: Events) -> Result<Sens
     let (seed, method) = (options.compute.seed.unwrap_or(0), options.data.method.unwrap_or_default());
     let (windows, _) = calibration_windows(model, &device, &options.data, 0, seed, events)?;
     let sample = &Sample::new(model, &device, &windows, options.sample);
-    let spill_folder = &options.compute.spill_folder.clone().unwrap_or_else(std::env::temp_dir);
+    let spill_folder = &options.data.spill_folder.clone().unwrap_or_else(std::env::temp_dir);
     let formats: Vec<_> =
         Format::every().filter(|format| options.formats.is_empty() || options.formats.contains(format)).collect();
     let units: Vec<_> = model.inventory.units.iter().filter(|unit| fitting(unit, &formats).next().is_some()).collect();
