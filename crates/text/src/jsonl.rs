@@ -8,7 +8,7 @@ use crate::passage::Passage;
 use crate::text_blocks::{MAX_PASSAGE_BYTES, TextBlocks};
 
 /// The passages of a JSONL file.
-pub struct JsonLines<R> {
+pub struct JsonLines<R: Read> {
     blocks: TextBlocks<R>,
     block: String,
     /// How many bytes of `block` have been handed out.

@@ -17,7 +17,7 @@ const ATTEMPTS: usize = 16;
 /// The passages of a plain-text file.
 ///
 /// Each starts with the end of the one before, because some tokenizers treat the start of a text specially.
-pub struct PlainText<'a, R> {
+pub struct PlainText<'a, R: Read> {
     blocks: TextBlocks<R>,
     tokenizer: &'a Tokenizer,
     pending: String,
