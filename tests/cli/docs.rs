@@ -7,12 +7,14 @@ use crate::gguf::for_llama_cpp;
 use crate::support::{QUICK, Scratch, fixture, root};
 
 /// What stands in for the docs' models and texts.
-const STAND_INS: [(&str, &str); 10] = [
+const STAND_INS: [(&str, &str); 12] = [
     ("ibm-granite/granite-3.1-1b-a400m-instruct", "model"),
     ("moonshotai/Kimi-K3", "hybrid"),
     ("$MODEL", "model"),
     ("MODEL", "model"),
     ("my-model", "model"),
+    ("SOURCE", "model"),
+    ("UPLOAD", "granite-4bit"),
     ("kimi-k3 ", "hybrid "),
     ("--bits 5", "--bits 14"),
     ("accepted-candidate", "granite-4bit"),

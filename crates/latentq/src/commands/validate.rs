@@ -36,14 +36,12 @@ pub fn run(arguments: &Arguments, console: &Console) -> Result<Printout> {
         }
         None => validate(&folder, &arguments.compute, events)?,
     };
-    let (count, engine) = (found.problems.len(), found.engine.as_ref().map(|verdict| (verdict.engine, verdict.status)));
-    let verdict = match engine {
+    let count = format!("{} problem{}", found.problems.len(), if found.problems.len() == 1 { "" } else { "s" });
+    let verdict = match found.engine.as_ref().map(|verdict| (verdict.engine, verdict.status)) {
         _ if found.ok => "is valid".into(),
-        Some((engine, Status::Misreads)) => {
-            format!("is not valid for {engine}, which WOULD MISREAD IT: {count} problems")
-        }
-        Some((engine, Status::Refuses)) => format!("is not valid for {engine}, which refuses it: {count} problems"),
-        _ => format!("is not valid: {count} problems"),
+        Some((engine, Status::Misreads)) => format!("is not valid for {engine}, which WOULD MISREAD IT: {count}"),
+        Some((engine, Status::Refuses)) => format!("is not valid for {engine}, which refuses it: {count}"),
+        _ => format!("is not valid: {count}"),
     };
     let problems: String = found.problems.iter().take(SHOWN).map(|problem| format!("- {problem}\n")).collect();
     let text = format!("{problems}{} {verdict} (checked: {})\n", arguments.folder, found.checked.join(", "));
